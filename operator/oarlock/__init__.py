@@ -1,0 +1,1 @@
+"""The Oarlock operator, its scheduler and its command line."""

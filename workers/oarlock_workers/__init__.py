@@ -1,0 +1,1 @@
+"""What runs in Oarlock's pods: training, routing, engines and adapters."""
