@@ -1,0 +1,25 @@
+# Full references. Build the images from this repository and push them where your nodes can pull: see docs/install.md.
+images:
+  operator: oarlock/operator:0.1.0
+  training: oarlock/training:0.1.0
+  vllm: oarlock/vllm:0.1.0
+  pullPolicy: IfNotPresent
+
+# For the operator's own pods. Workloads use those of their pod template or service account.
+imagePullSecrets: []
+
+# One replica leads; others wait with warm caches.
+replicas: 1
+resources:
+  requests: {cpu: 200m, memory: 256Mi}
+  limits: {memory: 2Gi}
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+logLevel: INFO
+
+scheduler:
+  # A gang that is not bound whole this long after it was given nodes is rolled back.
+  bindDeadlineSeconds: 120
+  # A gang is not paused, moved or evicted before it has run this long.
+  minimumRunSeconds: 600

@@ -1,0 +1,1 @@
+"""What the operator does about each resource, and the frame that they share."""

@@ -1,0 +1,76 @@
+"""The operator's process. Every replica keeps warm caches; the one that holds the Lease acts."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from typing import Any
+
+import uvloop
+from prometheus_client import Gauge
+
+from oarlock.controllers.health import serve_health
+from oarlock.controllers.manager import Manager, StopRequestedError
+from oarlock.controllers.runtime import Context, Controller
+from oarlock.controllers.settings import SETTINGS_VARIABLE, Settings
+from oarlock.kube.client import Api
+from oarlock.kube.connection import Connection
+from oarlock.kube.lease import Lease, LeaseLostError
+
+log = logging.getLogger("oarlock")
+
+CONTROLLERS: tuple[type[Controller[Any]], ...] = ()
+
+LEADER = Gauge("oarlock_leader", "Whether this replica holds the lease.")
+
+
+async def operate(settings: Settings, connection: Connection) -> None:
+    # The lease has a client of its own, so that a renewal never waits behind a burst of writes.
+    async with Api(connection) as api, Api(connection) as lease_api:
+        lease = Lease(lease_api, settings.namespace, "oarlock", socket.gethostname(), settings.lease_seconds)
+        api.may_write = lease.held
+        LEADER.set_function(lease.held)
+        child_kinds = {kind for controller in CONTROLLERS for kind in controller.owns}
+        context = Context(api, settings, [controller.resource for controller in CONTROLLERS], child_kinds)
+        manager = Manager(connection, context, [controller(context) for controller in CONTROLLERS])
+        caches = context.watched
+        try:
+            async with serve_health(settings, caches), asyncio.TaskGroup() as tasks:
+                for cache in caches:
+                    tasks.create_task(cache.run())
+                for cache in caches:
+                    await cache.synced.wait()
+                await lease.acquire()
+                log.info("leading")
+                tasks.create_task(lease.keep())
+                tasks.create_task(manager.run())
+        finally:
+            await lease.release()
+
+
+async def run(settings: Settings) -> None:
+    if task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    await operate(settings, Connection.load())
+
+
+def main() -> None:
+    settings = Settings.model_validate_json(os.environ[SETTINGS_VARIABLE])
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    log.setLevel(settings.log_level)
+    # The caches are large and long-lived; at the default threshold the collector would walk them over and over.
+    gc.set_threshold(50_000, 20, 100)
+    try:
+        uvloop.run(run(settings))
+    except* LeaseLostError as lost:
+        log.error("stopping: %s", lost.exceptions[0])
+        sys.exit(1)
+    except* (StopRequestedError, asyncio.CancelledError):
+        log.info("stopped")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""The operator's configuration. The chart writes it, as JSON, into one environment variable."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from oarlock.api.base import Model
+
+SETTINGS_VARIABLE = "OARLOCK_SETTINGS"
+
+Seconds = Annotated[float, Field(ge=0)]
+
+
+class Images(Model):
+    operator: str
+    training: str
+    vllm: str
+    pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
+
+
+class SchedulerSettings(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    bind_deadline_seconds: Seconds = 120
+    minimum_run_seconds: Seconds = 600
+
+
+class Settings(Model):
+    model_config = ConfigDict(extra="forbid")
+
+    namespace: str  # the operator's own
+    images: Images
+    coordinator_host: str  # the operator's Service, as workers reach it
+    coordinator_port: int = 7400
+    listen_address: str = "0.0.0.0"
+    metrics_port: int = 8080
+    lease_seconds: Annotated[int, Field(ge=2)] = 10
+    log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
+    scheduler: SchedulerSettings = SchedulerSettings()

@@ -1,0 +1,86 @@
+"""Writing a resource's status: only on a change, never over a newer one, and with an event for each new cause."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, TypeVar
+
+from oarlock.api.base import Condition, Resource, Status
+from oarlock.controllers.events import Events
+from oarlock.controllers.resources import Resources
+from oarlock.kube.client import Api, ApiError
+
+R = TypeVar("R", bound=Resource)
+
+MAX_MESSAGE = 4096
+_CONFLICT_ATTEMPTS = 5
+
+
+class Finding(NamedTuple):
+    """A condition as a controller sees it, without the bookkeeping."""
+
+    type: str
+    holds: bool
+    reason: str
+    message: str = ""
+    warning: bool = False  # of its event
+
+
+class GoneError(Exception):
+    """The resource was deleted."""
+
+
+class Statuses:
+    def __init__(self, api: Api, resources: Resources, events: Events) -> None:
+        self._api = api
+        self._resources = resources
+        self._events = events
+
+    async def update(self, resource: R, findings: Iterable[Finding] = (), **fields: Any) -> R:
+        """Lays conditions and fields over the latest status, leaving the rest. It is stored when this returns."""
+        findings = [*findings]
+        cache = self._resources.cache(type(resource))
+        attempts = 0
+        while (latest := cache.get(resource.namespace, resource.name)) and latest.uid == resource.uid:
+            status = _updated(latest.status, resource.metadata.generation, findings, fields)
+            if status == latest.status:
+                return latest
+            metadata = {"name": latest.name, "namespace": latest.namespace, "uid": latest.uid}
+            metadata["resourceVersion"] = latest.metadata.resource_version
+            try:
+                reply = await self._api.replace(
+                    cache.kind, {"metadata": metadata, "status": status.to_json()}, "status"
+                )
+            except ApiError as error:
+                attempts += 1
+                if error.status not in (404, 409) or attempts == _CONFLICT_ATTEMPTS:
+                    raise
+                await cache.refresh(resource.namespace, resource.name)
+                continue
+            cache.wrote(reply)
+            self._announce(latest, findings)
+            return cache.get(resource.namespace, resource.name) or latest
+        raise GoneError
+
+    def _announce(self, before: Resource, findings: list[Finding]) -> None:
+        for finding in findings:
+            old = before.status.condition(finding.type)
+            is_news = (old.reason != finding.reason) if old else (finding.holds or finding.warning)
+            if is_news:
+                self._events.record(before, finding.reason, finding.message or finding.type, warning=finding.warning)
+
+
+def _updated(status: Status, generation: int, findings: list[Finding], fields: dict[str, Any]) -> Status:
+    conditions = {condition.type: condition for condition in status.conditions}
+    for finding in findings:
+        old = conditions.get(finding.type)
+        holds = "True" if finding.holds else "False"
+        since = old.last_transition_time if old and old.status == holds else datetime.now(UTC).replace(microsecond=0)
+        conditions[finding.type] = Condition(
+            type=finding.type,
+            status="True" if finding.holds else "False",
+            reason=finding.reason,
+            message=finding.message[:MAX_MESSAGE],
+            observed_generation=generation,
+            last_transition_time=since,
+        )
+    return status.model_copy(update=fields | {"conditions": [*conditions.values()], "observed_generation": generation})

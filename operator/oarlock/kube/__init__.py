@@ -1,0 +1,1 @@
+"""Talking to the API server: a JSON client, watch caches and the leader Lease."""

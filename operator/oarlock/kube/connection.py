@@ -1,0 +1,69 @@
+"""Where the API server is and who we are to it, as the `kubernetes` client reads them."""
+
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+from kubernetes import config
+from kubernetes.client import Configuration
+
+
+class ConnectionSetupError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Connection:
+    configuration: Configuration
+    namespace: str  # the one that kubectl would use
+
+    @classmethod
+    def load(cls, kubeconfig: Path | None = None, context: str | None = None) -> "Connection":
+        """Follows kubectl: the given file, `KUBECONFIG`, `~/.kube/config`, or else the pod's service account."""
+        configuration = Configuration()
+        file = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
+        has_file = any(Path(part).expanduser().exists() for part in file.split(os.pathsep))
+        try:
+            if not has_file and "KUBERNETES_SERVICE_HOST" in os.environ:
+                config.load_incluster_config(configuration)
+                return cls(configuration, "default")
+            config.load_kube_config(file, context, configuration, persist_config=False)
+            contexts, current = config.list_kube_config_contexts(file)
+        except config.ConfigException as error:
+            raise ConnectionSetupError(f"cannot use the kubeconfig {file}: {error}") from error
+        chosen = next((each for each in contexts if each["name"] == context), current)
+        return cls(configuration, chosen["context"].get("namespace", "default"))
+
+    @property
+    def server(self) -> str:
+        return str(self.configuration.host).rstrip("/")
+
+    def session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls(), keepalive_timeout=60),
+            headers={"User-Agent": "oarlock"},
+            proxy=self.configuration.proxy,
+            middlewares=(self._authenticate,),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    def _tls(self) -> ssl.SSLContext | bool:
+        settings = self.configuration
+        tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+        if not settings.verify_ssl:
+            tls.check_hostname = False
+            tls.verify_mode = ssl.CERT_NONE
+        if settings.cert_file:
+            tls.load_cert_chain(settings.cert_file, settings.key_file)
+        return tls
+
+    async def _authenticate(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        # Asked for on every request, because tokens rotate.
+        for credential in self.configuration.auth_settings().values():
+            request.headers[credential["key"]] = credential["value"]
+        request.server_hostname = self.configuration.tls_server_name
+        return await send(request)
