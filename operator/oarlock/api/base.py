@@ -97,6 +97,15 @@ class Topology(Model):
     """Labels from the widest level to the narrowest. The gang spans as few values of each as it can."""
 
 
+class Service(Model):
+    """How long a gang has run, which orders it in its queue."""
+
+    seconds: int = 0
+    """Time run before the current run."""
+    running_since: datetime | None = None
+    """The start of the current run."""
+
+
 class Condition(Model):
     """One aspect of a resource's state."""
 

@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from oarlock.api.base import GROUP, Resource, Topology
+from oarlock.api.base import GROUP, Resource, Service, Topology
 from oarlock.controllers.ownership import OWNER_LABEL
 from oarlock.controllers.pod import Pod
 from oarlock.controllers.pods import Pods
@@ -52,6 +52,7 @@ class GangSpec(NamedTuple):
     gpu_models: tuple[str, ...] = ()
     can_yield: bool = False  # it loses no work by being stopped with notice
     preemptible: bool = True
+    endless: bool = False  # it never finishes by itself, like a serving replica
     avoid_nodes: frozenset[str] = frozenset()  # used only when nothing else fits
     near_nodes: frozenset[str] = frozenset()
 
@@ -77,12 +78,13 @@ class Gang:
     owner: Resource
     spec: GangSpec
     pods: dict[str, Pod]  # by uid; finished and terminating ones too
-    served_gpu_seconds: int  # by pods that are gone: keep it in the status, and hand it back to `declare`
+    service: Service  # changes with `scheduled`: keep it in the status, and hand it back to `declare`
     leaving: dict[str, Notice] = field(default_factory=dict)  # by pod uid
     granted: dict[str, int] = field(default_factory=dict)  # sizes that the scheduler holds room for, by part
     verdict: Finding | None = None
     refusal: Finding | None = None
     refusals: int = 0
+    ceiling: int | None = None  # the size beyond which the API server last refused it pods
     create_after: float = 0
     delegated: set[str] = field(default_factory=set)  # parts whose pods kube-scheduler binds
 
@@ -124,12 +126,12 @@ class Gangs:
         self.on_change: Callable[[str], None] = lambda _: None
         pods.cache.listen(self._index)
 
-    def declare(self, owner: Resource, spec: GangSpec, served_gpu_seconds: int = 0) -> Gang:
+    def declare(self, owner: Resource, spec: GangSpec, service: Service | None = None) -> Gang:
         """Call it before anything that can fail: after a restart, scheduling begins once all were reconciled."""
         id = f"{owner.namespace}/{owner.uid}/{spec.name}"
         gang = self.by_id.get(id)
         if gang is None:
-            gang = self.by_id[id] = Gang(id, owner, spec, self._members.setdefault(id, {}), served_gpu_seconds)
+            gang = self.by_id[id] = Gang(id, owner, spec, self._members.setdefault(id, {}), service or Service())
             self._by_owner.setdefault(owner.uid, {})[spec.name] = gang
             self.on_change(id)
         elif gang.spec != spec:
@@ -166,26 +168,35 @@ class Gangs:
         results = await asyncio.gather(*creations, return_exceptions=True)
         errors = [result for result in results if isinstance(result, BaseException)]
         refusal = next((each for each in errors if isinstance(each, ApiError) and _is_final(each)), None)
-        if refusal:
-            await self._back_off(gang, refusal)
+        if refusal and all(len(gang.members(part.name)) >= part.min for part in gang.spec.parts):
+            gang.ceiling = gang.granted[new[0].part] = len(gang.members(new[0].part))
+            self.on_change(gang.id)
+        elif refusal:
+            await self._give_up(gang, refusal)
         elif errors:
             raise errors[0]
         elif gang.refusal:
-            gang.refusal, gang.refusals = None, 0
+            gang.refusal = None
+            self.on_change(gang.id)
 
-    async def _back_off(self, gang: Gang, error: ApiError) -> None:
+    def back_off(self, gang: Gang, refusal: Finding) -> None:
+        """Makes the gang wait, longer each time, before it gets new pods."""
+        gang.refusal = refusal
+        gang.refusals += 1
+        delay = min(0.5 * 2 ** min(gang.refusals, 10), _MAX_REFUSAL_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+        gang.create_after = time.monotonic() + delay
+        self._wake(gang.owner.uid, 0)
+        self.on_change(gang.id)
+
+    async def _give_up(self, gang: Gang, error: ApiError) -> None:
         # Two gangs that each kept half of a quota would wait for each other for ever.
         await asyncio.gather(*(self._pods.delete(pod) for pod in [*gang.pods.values()] if not pod.node))
         cause = error.message.partition(" is forbidden: ")[2] or error.message
         reason = "ResourceQuota" if " quota: " in cause else "PodRefused"
         # The numbers in a quota's message differ from try to try, which is no news.
-        if not gang.refusal or gang.refusal.reason != reason or reason != "ResourceQuota":
-            gang.refusal = Finding("Scheduled", False, reason, f"The API server refuses its pods: {cause}", True)
-        gang.refusals += 1
-        delay = min(0.5 * 2 ** min(gang.refusals, 10), _MAX_REFUSAL_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-        gang.create_after = time.monotonic() + delay
-        self._wake(gang.owner.uid, delay)
-        self.on_change(gang.id)
+        known = gang.refusal if gang.refusal and gang.refusal.reason == reason == "ResourceQuota" else None
+        message = f"The API server refuses its pods: {cause}"
+        self.back_off(gang, known or Finding("Scheduled", False, reason, message, warning=True))
 
     def _index(self, before: Pod | None, after: Pod | None) -> None:
         was, now = before and gang_id_of(before), after and gang_id_of(after)
@@ -209,5 +220,16 @@ def _is_final(error: ApiError) -> bool:
 def _member(gang: Gang, pod: NewPod) -> Json:
     metadata = pod.manifest.get("metadata", {})
     labels = metadata.get("labels", {}) | {GANG_LABEL: gang.spec.name, PART_LABEL: pod.part, INDEX_LABEL: str(pod.rank)}
-    binder = {"schedulingGates": [{"name": GATE}]} if pod.part in gang.delegated else {"schedulerName": SCHEDULER_NAME}
+    binder = (
+        _for_kube_scheduler(pod.manifest["spec"]) if pod.part in gang.delegated else {"schedulerName": SCHEDULER_NAME}
+    )
     return {"metadata": metadata | {"labels": labels}, "spec": pod.manifest["spec"] | binder}
+
+
+def _for_kube_scheduler(spec: Json) -> Json:
+    """The pod waits behind a gate until the scheduler has chosen its node and pinned it there."""
+    fields: Json = {"schedulingGates": [{"name": GATE}]}
+    if constraints := spec.get("topologySpreadConstraints"):
+        # By default only nodes that pass a pod's node affinity count, so a pinned pod would meet any spread.
+        fields["topologySpreadConstraints"] = [each | {"nodeAffinityPolicy": "Ignore"} for each in constraints]
+    return fields

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
+from oarlock.controllers.demand import Demand, demand_of
 from oarlock.controllers.ownership import OWNER_LABEL, controller_uid
 from oarlock.kube.kinds import Json
 
@@ -38,6 +39,7 @@ class Pod:
     namespace: str
     name: str
     uid: str
+    resource_version: str
     labels: dict[str, str]
     annotations: dict[str, str]  # empty for pods that aren't Oarlock's, as is `containers`
     controller_uid: str | None
@@ -51,6 +53,7 @@ class Pod:
     disruption: Problem | None  # why Kubernetes evicted, preempted or rejected it
     unschedulable: str | None  # a scheduler's message
     containers: tuple[Container, ...]
+    demand: Demand
 
     @property
     def finished(self) -> bool:
@@ -91,6 +94,7 @@ def reduce_pod(raw: Json) -> Pod:
         namespace=sys.intern(metadata["namespace"]),
         name=metadata["name"],
         uid=metadata["uid"],
+        resource_version=metadata["resourceVersion"],
         labels=labels,
         annotations=metadata.get("annotations", _NONE) if ours else _NONE,
         controller_uid=controller_uid(raw),
@@ -104,6 +108,7 @@ def reduce_pod(raw: Json) -> Pod:
         disruption=_disruption(status, conditions.get("DisruptionTarget", _NONE)),
         unschedulable=scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else None,
         containers=_containers(status) if ours else (),
+        demand=demand_of(raw),
     )
 
 

@@ -79,8 +79,9 @@ class Cache(Generic[T]):
         self._tell(known[2] if known else None, reduced)
 
     def wrote(self, reply: Json) -> None:
-        """Takes in the reply to a write, unless the watch is past it and may have seen the object go."""
-        if _version_of(reply) > self._complete_to:
+        """Takes in the reply to a request, unless the watch is past it and may have seen the object go."""
+        known = self._entries.get(key_of(reply))
+        if _version_of(reply) > self._complete_to or (known and known[1] == reply["metadata"]["uid"]):
             self.put(reply)
 
     async def refresh(self, namespace: str, name: str) -> None:
@@ -113,7 +114,7 @@ class Cache(Generic[T]):
             for raw in page["items"]:
                 present.add(key_of(raw))
                 if not only_deletions:
-                    self.put(raw)
+                    self.wrote(raw)
             self.heard_at = time.monotonic()
         for key in [key for key, entry in self._entries.items() if key not in present and entry[0] <= version]:
             self.remove(key)
