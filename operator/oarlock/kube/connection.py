@@ -42,14 +42,14 @@ class Connection:
 
     def session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls(), keepalive_timeout=60),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self.tls(), keepalive_timeout=60),
             headers={"User-Agent": "oarlock"},
             proxy=self.configuration.proxy,
             middlewares=(self._authenticate,),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    def _tls(self) -> ssl.SSLContext | bool:
+    def tls(self) -> ssl.SSLContext:
         settings = self.configuration
         tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
         if not settings.verify_ssl:
