@@ -1,0 +1,102 @@
+"""A cluster's folder, which records enough to remove the cluster from any other process, at any stage."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from oarlock.localcluster import cgroups
+from oarlock.localcluster.cache import digest, locked
+from oarlock.localcluster.commands import ClusterError, run
+from oarlock.localcluster.sandbox import Sandbox
+
+FORMAT = 1
+RECORD = "cluster.json"
+
+
+@dataclass(frozen=True)
+class State:
+    folder: Path
+    name: str
+    driver: str
+    nodes: int
+    gpus: int
+    cgroup_parents: list[str] = field(default_factory=list)
+    kind: str = ""  # the program, where it made the cluster
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
+
+    @staticmethod
+    def load(folder: Path) -> "State | None":
+        try:
+            record = json.loads((folder / RECORD).read_text())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (PermissionError, ValueError) as error:
+            raise ClusterError(f"can't read {folder / RECORD}: {error}") from None
+        if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
+            raise ClusterError(f"{folder / RECORD} was not written by this version of Oarlock")
+        return State(folder, **record)
+
+    def claim(self) -> None:
+        """Take the folder, which `remove` will delete: so it must hold nothing of anyone else's."""
+        record = {key: value for key, value in asdict(self).items() if key != "folder"}
+        with locked(f"state-{digest(self.folder)}"):
+            if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+                raise ClusterError(f"{self.folder} is in use: a cluster needs a new or empty folder")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.chmod(0o700)
+            (self.folder / RECORD).write_text(json.dumps({"format": FORMAT, **record}))
+
+    @property
+    def kubeconfig(self) -> Path:
+        return self.folder / "kubeconfig"
+
+    @property
+    def control(self) -> Sandbox:
+        return Sandbox(self.folder / "control-plane")
+
+    @property
+    def node_names(self) -> list[str]:
+        return [f"node-{number}" for number in range(1, self.nodes + 1)]
+
+    def cgroups(self, node: str) -> list[Path]:
+        return [Path(parent, f"oarlock-{self.id}-{node}") for parent in self.cgroup_parents]
+
+    def remove(self) -> None:
+        with locked(f"state-{digest(self.folder)}"):
+            if (current := State.load(self.folder)) is None or current.id != self.id:
+                return
+            if self.kind:
+                run([self.kind, "delete", "cluster", "--name", self.name, "--kubeconfig", self.kubeconfig])
+            groups = [cgroup for node in self.node_names for cgroup in self.cgroups(node)]
+            self.control.kill(meanwhile=lambda: cgroups.thaw_tree(groups))
+            cgroups.remove(groups)
+            # The record goes last, so that an interrupted removal can be run again.
+            for entry in self.folder.iterdir():
+                if entry.is_dir() and not entry.is_symlink():
+                    shutil.rmtree(entry)
+                elif entry.name != RECORD:
+                    entry.unlink()
+            shutil.rmtree(self.folder)
+
+
+class Guard:
+    """Removes the cluster if this process ends, however it ends, before `release` is called.
+
+    A detached shell waits on a pipe that only this process holds. The kernel closes it even on SIGKILL.
+    """
+
+    def __init__(self, state: State) -> None:
+        reader, self._writer = os.pipe()
+        remove = [sys.executable, "-m", "oarlock.localcluster.abandoned", str(state.folder), state.id]
+        wait = ["setsid", "--fork", "sh", "-c", 'read -r _ || exec "$@"', "guard", *remove]
+        subprocess.run(wait, stdin=reader, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd="/", check=True)
+        os.close(reader)
+
+    def release(self) -> None:
+        with open(self._writer, "w") as pipe:
+            pipe.write("released\n")
