@@ -9,8 +9,10 @@ from oarlock.api.base import (
     Column,
     LocalReference,
     Model,
+    PartialPodTemplate,
     Resource,
     Rule,
+    Status,
     condition_path,
     keyed_by,
     name_rule,
@@ -21,6 +23,15 @@ from oarlock_workers.adapters.records import NAME_PATTERN
 AdapterName = Annotated[str, StringConstraints(max_length=128, pattern=NAME_PATTERN)]
 
 
+def containers_are(*names: str) -> Rule:
+    """For a partial template: a container with another name and no image is a misspelling."""
+    return Rule(
+        f"!has(self.spec) || !has(self.spec.containers) || self.spec.containers.all(c, c.name in {[*names]} "
+        "? !has(c.command) && !has(c.args) : has(c.image))",
+        f"Oarlock's own containers ({', '.join(names)}) take no command or args, and any other needs an image",
+    )
+
+
 class DeclaredAdapter(Model):
     """An adapter that is published from its source when this entry is added or changed."""
 
@@ -29,7 +40,7 @@ class DeclaredAdapter(Model):
     source: ModelUri
     """A PEFT folder: hf://ORG/REPO[@REVISION], pvc://CLAIM/PATH or s3://BUCKET/PREFIX."""
     secret_ref: LocalReference | None = None
-    """A Secret with HF_TOKEN, or with the AWS_* keys. Defaults to the catalog's own."""
+    """A Secret with HF_TOKEN, or with the AWS_* keys. Defaults to `tokenSecretRef`, or to the storage's."""
 
 
 class AdapterCatalogSpec(Model):
@@ -47,6 +58,26 @@ class AdapterCatalogSpec(Model):
     """The highest LoRA rank that the catalog accepts. Engines set memory aside for it."""
     adapters: Annotated[list[DeclaredAdapter], Field(max_length=64), keyed_by("name")] = []
     """The few adapters that are kept in Git. Removing an entry leaves the adapter in the catalog."""
+    template: Annotated[PartialPodTemplate, containers_are("catalog")] | None = None
+    """Laid over the short-lived pods that check the storage and publish `adapters`. Their container is `catalog`."""
+
+
+class PublishedAdapter(Model):
+    """An entry of `spec.adapters` that was published."""
+
+    name: str
+    """The adapter's name."""
+    source: str
+    """Where it came from."""
+    revision: str
+    """The digest that it was published as."""
+
+
+class AdapterCatalogStatus(Status):
+    checked: str | None = None
+    """A digest of the settings with which the storage last passed its check."""
+    adapters: Annotated[list[PublishedAdapter], keyed_by("name")] = []
+    """The entries of `spec.adapters` that were published."""
 
 
 class AdapterCatalog(Resource):
@@ -63,3 +94,4 @@ class AdapterCatalog(Resource):
     )
 
     spec: AdapterCatalogSpec
+    status: AdapterCatalogStatus = AdapterCatalogStatus()

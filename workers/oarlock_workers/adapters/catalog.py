@@ -167,6 +167,9 @@ class Catalog:
             if entry := self._last(name):
                 yield name, entry
 
+    def size(self, revision: str) -> int:
+        return sum(file.size for file in revisions.read_manifest(self.location, revision).files.values())
+
     def download(self, revision: str, folder: Path) -> None:
         revisions.download(self.location, revision, folder)
 

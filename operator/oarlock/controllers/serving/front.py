@@ -1,0 +1,94 @@
+"""What stands in front of the engines: the routers, the Services, and the policy that keeps everyone else out."""
+
+from oarlock.api.catalog import AdapterCatalog
+from oarlock.api.serving import ServingDeployment
+from oarlock.controllers.locations import grant_catalog
+from oarlock.controllers.ownership import owner_labels
+from oarlock.controllers.serving import names
+from oarlock.controllers.serving.engine_pods import GRACE_SECONDS
+from oarlock.controllers.settings import Images
+from oarlock.controllers.templates import helper_container, laid_over, mount_secret, restricted_pod
+from oarlock.kube.kinds import Json
+from oarlock_workers.engine.protocol import ROUTER_METRICS_PORT, ROUTER_PORT, SIDECAR_PORT
+
+_SHUTDOWN_SECONDS = 10
+
+
+def url(deployment: ServingDeployment) -> str:
+    return f"http://{deployment.name}.{deployment.namespace}.svc/v1"
+
+
+def service(deployment: ServingDeployment) -> Json:
+    port = {"name": "http", "port": 80, "targetPort": ROUTER_PORT, "appProtocol": "http"}
+    spec = {"selector": names.selector(deployment, names.ROUTER), "ports": [port]}
+    return {"metadata": {"name": deployment.name}, "spec": spec}
+
+
+def engines_service(deployment: ServingDeployment) -> Json:
+    """Lists engines from the moment that they have an address, so DNS caches have caught up when they are ready."""
+    spec = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": names.selector(deployment, names.ENGINE),
+        "ports": [{"name": "http", "port": SIDECAR_PORT}],
+    }
+    return {"metadata": {"name": names.engines_name(deployment)}, "spec": spec}
+
+
+def network_policy(deployment: ServingDeployment) -> Json:
+    """Engines reach each other on any port, since NIXL picks its own."""
+    engines, routers = ({"matchLabels": names.selector(deployment, each)} for each in (names.ENGINE, names.ROUTER))
+    ingress = [
+        {"from": [{"podSelector": engines}]},
+        {"from": [{"podSelector": routers}], "ports": [{"port": SIDECAR_PORT}]},
+    ]
+    spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
+    return {"metadata": {"name": names.engines_name(deployment)}, "spec": spec}
+
+
+def routers(deployment: ServingDeployment, catalog: AdapterCatalog | None, images: Images) -> Json:
+    theirs = deployment.spec.router.template or {}
+    grace = theirs.get("spec", {}).get("terminationGracePeriodSeconds", GRACE_SECONDS)
+    container = helper_container(
+        "router",
+        images,
+        "router",
+        f"--model={deployment.model_name}",
+        f"--engines={names.engines_name(deployment)}.{deployment.namespace}.svc",
+        f"--drain-seconds={max(grace - _SHUTDOWN_SECONDS, 0)}",
+        *([f"--catalog={catalog.spec.storage.uri}"] if catalog else []),
+    )
+    container |= {
+        "ports": [
+            {"name": "http", "containerPort": ROUTER_PORT},
+            {"name": "metrics", "containerPort": ROUTER_METRICS_PORT},
+        ],
+        "readinessProbe": _probe("/readyz", period=2, failures=5),
+        "livenessProbe": _probe("/healthz", period=10, failures=12),
+    }
+    selector = {"matchLabels": names.selector(deployment, names.ROUTER)}
+    apart = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    spec = restricted_pod() | {
+        "containers": [container],
+        "terminationGracePeriodSeconds": grace,
+        "topologySpreadConstraints": [apart | {"labelSelector": selector}],
+    }
+    mount_secret(spec, container, "keys", names.api_key_secret(deployment))
+    mount_secret(spec, container, "tokens", names.token_secret(deployment))
+    if catalog:
+        grant_catalog(spec, container, catalog)
+    return {
+        "metadata": {"name": names.router_name(deployment)},
+        "spec": {
+            "replicas": deployment.spec.router.replicas,
+            "selector": selector,
+            "strategy": {"rollingUpdate": {"maxUnavailable": 0}},
+            "revisionHistoryLimit": 1,
+            "template": laid_over(spec, owner_labels(deployment) | selector["matchLabels"], theirs),
+        },
+    }
+
+
+def _probe(path: str, period: int, failures: int) -> Json:
+    check = {"httpGet": {"path": path, "port": ROUTER_METRICS_PORT}}
+    return check | {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}

@@ -1,0 +1,31 @@
+"""The names and labels that tie a deployment's objects together."""
+
+from oarlock.api.base import GROUP
+from oarlock.api.serving import ServingDeployment
+from oarlock.controllers.ownership import OWNER_LABEL
+
+COMPONENT_LABEL = "app.kubernetes.io/component"
+POOL_LABEL = f"{GROUP}/pool"
+REVISION_LABEL = f"{GROUP}/revision"
+ENGINE, ROUTER = "engine", "router"
+
+
+def selector(deployment: ServingDeployment, component: str) -> dict[str, str]:
+    return {OWNER_LABEL: deployment.uid, COMPONENT_LABEL: component}
+
+
+def engines_name(deployment: ServingDeployment) -> str:
+    return f"{deployment.name}-engines"
+
+
+def router_name(deployment: ServingDeployment) -> str:
+    return f"{deployment.name}-router"
+
+
+def token_secret(deployment: ServingDeployment) -> str:
+    return f"{deployment.name}-engine-token"
+
+
+def api_key_secret(deployment: ServingDeployment) -> str:
+    own = deployment.spec.api_key_secret_ref
+    return own.name if own else f"{deployment.name}-api-key"

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front of a ServingDeployment. It holds no Kubernetes credentials."""

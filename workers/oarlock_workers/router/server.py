@@ -1,0 +1,159 @@
+"""The router's two HTTP servers: the API, and metrics on a port that the Service doesn't expose."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import generate_latest
+
+from oarlock_workers.engine import protocol
+from oarlock_workers.engine.web import InFlight, KeyRing, Refusal, listening, openai_errors
+from oarlock_workers.router import calls, metrics
+from oarlock_workers.router.dispatch import Dispatcher
+from oarlock_workers.router.fleet import Fleet
+from oarlock_workers.router.names import Adapter, Names, unknown_model
+
+_CLIENT_LEFT = 499
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    catalog: str | None = None
+    """As engines report it."""
+    hold_seconds: float = 10
+    """How long a request waits for an engine when none is ready."""
+    max_requests: int = 10_000
+    max_held_bytes: int = 512 << 20
+    """Of request bodies, which are kept in case they have to be sent again."""
+
+
+class Router:
+    def __init__(self, settings: Settings, keys: KeyRing, fleet: Fleet, names: Names | None) -> None:
+        self._settings, self._keys, self._fleet, self._names = settings, keys, fleet, names
+        self._dispatcher = Dispatcher(fleet, settings.catalog, settings.hold_seconds)
+        self._in_flight = InFlight()
+        self._held_bytes = 0
+        self._draining = False
+        self._started = int(time.time())
+
+    @asynccontextmanager
+    async def serving(self, host: str | None, api_port: int, metrics_port: int) -> AsyncIterator[tuple[int, int]]:
+        api = web.Application(middlewares=[openai_errors], client_max_size=protocol.MAX_BODY_BYTES)
+        api.add_routes(
+            [
+                *(web.post(path, self._infer) for path in protocol.INFERENCE_PATHS),
+                web.get("/v1/models", self._list_models),
+                web.get("/v1/models/{model:.+}", self._get_model),
+                web.get("/health", self._can_answer),
+            ]
+        )
+        api.on_response_prepare.append(self._close_if_draining)
+        admin = web.Application()
+        admin.add_routes(
+            [web.get("/metrics", self._metrics), web.get("/readyz", self._ready), web.get("/healthz", self._alive)]
+        )
+        async with (
+            listening(api, host, api_port) as api_port,
+            listening(admin, host, metrics_port) as metrics_port,
+            asyncio.TaskGroup() as tasks,
+        ):
+            following = tasks.create_task(self._fleet.run())
+            try:
+                yield api_port, metrics_port
+            finally:
+                following.cancel()  # Streams that outlasted the drain end with an error event.
+
+    async def drain(self, seconds: float, linger_seconds: float) -> None:
+        """Requests go on arriving for `linger_seconds`, until every node has taken the pod out of the Service."""
+        self._draining = True
+        await asyncio.sleep(linger_seconds)
+        await self._in_flight.until_idle(seconds)
+
+    async def _close_if_draining(self, _: web.Request, response: web.StreamResponse) -> None:
+        if self._draining:
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+    async def _infer(self, request: web.Request) -> web.StreamResponse:
+        started, status, held = time.monotonic(), _CLIENT_LEFT, 0
+        try:
+            key = self._keys.identify(request)
+            if self._in_flight.count >= self._settings.max_requests or self._held_bytes > self._settings.max_held_bytes:
+                raise Refusal(429, "overloaded", "the router is serving as many requests as it can")
+            with self._in_flight.one():
+                held = len(data := await request.read())
+                self._held_bytes += held
+                body = calls.parse(data)
+                call = calls.Call.of(request.path, body, await self._target(body.get("model")), key)
+                with suppress(ConnectionError):
+                    async with self._dispatcher.answer(call) as answer:
+                        if answer.streamed:
+                            metrics.FIRST_BYTE.observe(time.monotonic() - started)
+                        response = await answer.send(request, call)
+                        status = response.status
+                        metrics.DURATION.observe(time.monotonic() - started)
+                        return response
+                return web.Response(status=_CLIENT_LEFT)
+        except (Refusal, web.HTTPException) as refusal:
+            status = refusal.status
+            raise
+        finally:
+            self._held_bytes -= held
+            metrics.REQUESTS.labels(request.path, status).inc()
+
+    def _base_models(self) -> set[str]:
+        """A model's old name answers for as long as engines of the old revision are up."""
+        return {self._settings.model, *(engine.state.model for engine in self._fleet.ready.values())}
+
+    async def _target(self, model: str | None) -> Adapter | str:
+        if model is None or model == self._settings.model:
+            return self._settings.model
+        if model in self._base_models():
+            return model
+        if self._names is None:
+            raise unknown_model(model)
+        return await self._names.resolve(model)
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        self._keys.identify(request)
+        bases = sorted(self._base_models())
+        adapters = [name for name in await self._names.some() if name not in bases] if self._names else []
+        cards = [*(self._card(name, None) for name in bases), *(self._card(a, self._settings.model) for a in adapters)]
+        return web.json_response({"object": "list", "data": cards})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        self._keys.identify(request)
+        model = request.match_info["model"]
+        target = await self._target(model)
+        if isinstance(target, Adapter):
+            return web.json_response(self._card(model, self._settings.model) | {"revision": target.digest})
+        return web.json_response(self._card(model, None))
+
+    def _card(self, name: str, parent: str | None) -> dict[str, Any]:
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "oarlock", "parent": parent}
+
+    def _ready_engines(self, pool: str) -> int:
+        return sum(engine.pool == pool for engine in self._fleet.ready.values())
+
+    async def _can_answer(self, _: web.Request) -> web.Response:
+        return web.Response(status=200 if self._ready_engines("decode") else 503)
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        """Also without engines: a client is better served by an error that says so than by a refused connection."""
+        return web.Response(status=200 if self._fleet.surveyed.is_set() and not self._draining else 503)
+
+    async def _alive(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        metrics.IN_FLIGHT.set(self._in_flight.count)
+        for pool in ("prefill", "decode"):
+            metrics.ENGINES.labels(pool).set(self._ready_engines(pool))
+        return web.Response(body=generate_latest(), content_type="text/plain")
