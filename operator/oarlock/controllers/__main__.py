@@ -12,9 +12,11 @@ from typing import Any
 import uvloop
 from prometheus_client import Gauge
 
+from oarlock.controllers.catalog.controller import CatalogController
 from oarlock.controllers.health import serve_health
 from oarlock.controllers.manager import Manager, StopRequestedError
 from oarlock.controllers.runtime import Context, Controller
+from oarlock.controllers.serving.controller import ServingController
 from oarlock.controllers.settings import SETTINGS_VARIABLE, Settings
 from oarlock.kube.client import Api
 from oarlock.kube.connection import Connection
@@ -22,7 +24,7 @@ from oarlock.kube.lease import Lease, LeaseLostError
 
 log = logging.getLogger("oarlock")
 
-CONTROLLERS: tuple[type[Controller[Any]], ...] = ()
+CONTROLLERS: tuple[type[Controller[Any]], ...] = (CatalogController, ServingController)
 
 LEADER = Gauge("oarlock_leader", "Whether this replica holds the lease.")
 
