@@ -19,7 +19,10 @@ spec:
     subresources:
       status: {}
     additionalPrinterColumns:
+    - {name: GPUs, type: integer, jsonPath: .status.gpus}
+    - {name: Quota, type: string, jsonPath: .spec.quota}
     - {name: Weight, type: number, jsonPath: .spec.weight}
+    - {name: Namespaces, type: string, jsonPath: .spec.namespaces, priority: 1}
     - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
     schema:
       openAPIV3Schema:
@@ -79,6 +82,18 @@ spec:
                 type: array
                 x-kubernetes-list-map-keys: [type]
                 x-kubernetes-list-type: map
+              allocated:
+                additionalProperties: {type: string}
+                description: What the queue's pods hold now.
+                type: object
+              gpus: {type: integer, description: 'The GPUs among that, of all kinds.'}
+              usage:
+                description: What its fair share is judged by.
+                properties:
+                  averageGpus: {description: The average number of GPUs in use., type: number}
+                  at: {description: When the average was taken., format: date-time, type: string}
+                required: [averageGpus, at]
+                type: object
             type: object
         type: object
         x-kubernetes-validations:

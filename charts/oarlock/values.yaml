@@ -22,4 +22,6 @@ scheduler:
   # A gang that is not bound whole this long after it was given nodes is rolled back.
   bindDeadlineSeconds: 120
   # A gang is not paused, moved or evicted before it has run this long.
-  minimumRunSeconds: 600
+  minimumRunSeconds: 300
+  # An elastic job does not grow this soon after its size changed.
+  resizeCooldownSeconds: 60

@@ -100,6 +100,8 @@ class Topology(Model):
 class Service(Model):
     """How long a gang has run, which orders it in its queue."""
 
+    arrived_at: datetime | None = None
+    """Since when it has been running or waiting."""
     seconds: int = 0
     """Time run before the current run."""
     running_since: datetime | None = None

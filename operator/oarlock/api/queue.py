@@ -1,6 +1,7 @@
 """Queue: a team's share of the cluster."""
 
-from typing import Annotated, ClassVar
+from datetime import datetime
+from typing import Annotated
 
 from pydantic import Field
 
@@ -20,13 +21,36 @@ class QueueSpec(Model):
     """The namespaces that may use it. If there are none, all may."""
 
 
+class Usage(Model):
+    """Past use, in which each day counts half as much as the day after it."""
+
+    average_gpus: float
+    """The average number of GPUs in use."""
+    at: datetime
+    """When the average was taken."""
+
+
+class QueueStatus(Status):
+    allocated: dict[str, str] = {}
+    """What the queue's pods hold now."""
+    gpus: int | None = None
+    """The GPUs among that, of all kinds."""
+    usage: Usage | None = None
+    """What its fair share is judged by."""
+
+
 class Queue(Resource):
     """A share of the cluster's GPUs for some namespaces. Queues are optional."""
 
     plural = "queues"
     namespaced = False
     rules = (name_rule(63),)
-    columns: ClassVar[tuple[Column, ...]] = (Column("Weight", ".spec.weight", "number"),)
+    columns = (
+        Column("GPUs", ".status.gpus", "integer"),
+        Column("Quota", ".spec.quota"),
+        Column("Weight", ".spec.weight", "number"),
+        Column("Namespaces", ".spec.namespaces", wide=True),
+    )
 
     spec: QueueSpec = QueueSpec()
-    status: Status = Status()
+    status: QueueStatus = QueueStatus()

@@ -7,7 +7,7 @@ import orjson
 
 from oarlock.api.base import GROUP, Resource
 from oarlock.controllers.ownership import MANAGED_SELECTOR, controller_uid, owned
-from oarlock.kube.cache import Cache
+from oarlock.kube.cache import Cache, whole
 from oarlock.kube.client import Api, ApiError
 from oarlock.kube.kinds import Json, Kind
 
@@ -18,7 +18,7 @@ class Children:
     def __init__(self, api: Api, kinds: Iterable[Kind], wake: Callable[[str], None]) -> None:
         self._api = api
         self._wake = wake
-        self.caches = {kind: Cache(api, kind, _without_managed_fields, MANAGED_SELECTOR) for kind in kinds}
+        self.caches = {kind: Cache(api, kind, whole, MANAGED_SELECTOR) for kind in kinds}
         for cache in self.caches.values():
             cache.listen(self._wake_owner)
 
@@ -63,8 +63,3 @@ class Children:
 def _merged(current: Json, wanted: Json) -> Json:
     """Keeps the labels, annotations and finalizers that others added."""
     return current | {field: current.get(field, {}) | wanted[field] for field in ("labels", "annotations")}
-
-
-def _without_managed_fields(raw: Json) -> Json:
-    raw["metadata"].pop("managedFields", None)
-    return raw

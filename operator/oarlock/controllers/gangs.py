@@ -16,6 +16,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple
 
 from oarlock.api.base import GROUP, Resource, Service, Topology
@@ -80,6 +81,7 @@ class Gang:
     pods: dict[str, Pod]  # by uid; finished and terminating ones too
     service: Service  # changes with `scheduled`: keep it in the status, and hand it back to `declare`
     leaving: dict[str, Notice] = field(default_factory=dict)  # by pod uid
+    discarded: set[str] = field(default_factory=set)  # uids of pods that the scheduler is deleting
     granted: dict[str, int] = field(default_factory=dict)  # sizes that the scheduler holds room for, by part
     verdict: Finding | None = None
     refusal: Finding | None = None
@@ -95,8 +97,11 @@ class Gang:
 
     def members(self, part: str) -> list[Pod]:
         """The part's pods, bound or not, that are here to stay, by rank."""
-        staying = (pod for pod in self.pods.values() if pod.active and pod.uid not in self.leaving)
-        return sorted((pod for pod in staying if pod.labels.get(PART_LABEL) == part), key=rank_of)
+        pods = (pod for pod in self.pods.values() if pod.labels.get(PART_LABEL) == part and self.keeps(pod))
+        return sorted(pods, key=rank_of)
+
+    def keeps(self, pod: Pod) -> bool:
+        return pod.active and pod.uid not in self.leaving and pod.uid not in self.discarded
 
     def missing(self, part: str) -> int:
         """How many pods to create now. Removing those above `max` is the controller's business."""
@@ -131,7 +136,9 @@ class Gangs:
         id = f"{owner.namespace}/{owner.uid}/{spec.name}"
         gang = self.by_id.get(id)
         if gang is None:
-            gang = self.by_id[id] = Gang(id, owner, spec, self._members.setdefault(id, {}), service or Service())
+            pods = self._members.setdefault(id, {})
+            service = service or Service()
+            gang = self.by_id[id] = Gang(id, owner, spec, pods, service if pods else _arriving(owner, spec, service))
             self._by_owner.setdefault(owner.uid, {})[spec.name] = gang
             self.on_change(id)
         elif gang.spec != spec:
@@ -149,6 +156,8 @@ class Gangs:
         """For a gang that finished, is suspended or drains. Its pods keep their GPUs until they are gone."""
         if self.by_id.get(gang.id) is not gang:
             return
+        if since := gang.service.running_since:
+            gang.service = Service(seconds=gang.service.seconds + int(time.time() - since.timestamp()))
         del self.by_id[gang.id]
         del self._by_owner[gang.owner.uid][gang.spec.name]
         if not self._by_owner[gang.owner.uid]:
@@ -205,12 +214,20 @@ class Gangs:
             del members[before.uid]
             if gang := self.by_id.get(was):
                 gang.leaving.pop(before.uid, None)
+                gang.discarded.discard(before.uid)
             elif not members:
                 del self._members[was]
             self.on_change(was)
         if after and now:
             self._members.setdefault(now, {})[after.uid] = after
             self.on_change(now)
+
+
+def _arriving(owner: Resource, spec: GangSpec, service: Service) -> Service:
+    """Time spent suspended earns no seniority."""
+    is_new = owner.metadata.generation == 1 and not spec.endless
+    resumed = datetime.now(UTC).replace(microsecond=0) - timedelta(seconds=service.seconds)
+    return Service(seconds=service.seconds, arrived_at=owner.metadata.creation_timestamp if is_new else resumed)
 
 
 def _is_final(error: ApiError) -> bool:

@@ -67,6 +67,11 @@ class Pod:
     def active(self) -> bool:
         return not self.finished and self.delete_by is None
 
+    def as_json(self) -> Json:
+        """Enough of the pod for the scheduler to judge it."""
+        metadata = {"namespace": self.namespace, "name": self.name, "labels": self.labels}
+        return self.demand.pod | {"metadata": metadata, "spec": self.demand.spec | {"nodeName": self.node}}
+
     def container(self, name: str) -> Container | None:
         return next((container for container in self.containers if container.name == name), None)
 

@@ -22,7 +22,8 @@ class SchedulerSettings(Model):
     model_config = ConfigDict(extra="forbid")
 
     bind_deadline_seconds: Seconds = 120
-    minimum_run_seconds: Seconds = 600
+    minimum_run_seconds: Seconds = 300
+    resize_cooldown_seconds: Seconds = 60
 
 
 class Settings(Model):

@@ -27,6 +27,12 @@ def key_of(raw: Json) -> Key:
     return raw["metadata"].get("namespace", ""), raw["metadata"]["name"]
 
 
+def whole(raw: Json) -> Json:
+    """The reduction for kinds that have few objects."""
+    raw["metadata"].pop("managedFields", None)
+    return raw
+
+
 def _version_of(raw: Json) -> int:
     return int(raw["metadata"]["resourceVersion"])
 
