@@ -90,7 +90,7 @@ class Kube:
                 raise
 
     def condition(self, kind, name, type):
-        conditions = self.get(kind, name).get("status", {}).get("conditions", [])
+        conditions = self.get(kind, name).get("status", {}).get("conditions") or []
         return next((condition for condition in conditions if condition["type"] == type), {})
 
     def wait_for(self, kind, name, type, status="True", reason=None, timeout=60):
