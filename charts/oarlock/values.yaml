@@ -8,14 +8,18 @@ images:
 # For the operator's own pods. Workloads use those of their pod template or service account.
 imagePullSecrets: []
 
-# One replica leads; others wait with warm caches.
-replicas: 1
+# The namespaces in which Oarlock acts, and may write. With none, all. They must exist.
+watchedNamespaces: []
+
+# One replica leads; the others wait with warm caches.
+replicas: 2
 resources:
   requests: {cpu: 200m, memory: 256Mi}
   limits: {memory: 2Gi}
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""
+podAnnotations: {}
 logLevel: INFO
 
 scheduler:

@@ -20,7 +20,7 @@ NAMESPACE = "oarlock-system"
 
 
 def render_chart(helm, *arguments):
-    command = [helm, "template", "oarlock", CHART, "--namespace", NAMESPACE, *arguments]
+    command = [helm, "template", "oarlock", CHART, "--namespace", NAMESPACE, "--skip-tests", *arguments]
     rendered = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return [manifest for manifest in yaml.load_all(rendered, yaml.CSafeLoader) if manifest]
 

@@ -2,7 +2,6 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "oarlock.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 spec:
   replicas: {{ .Values.replicas }}
   selector:
@@ -12,30 +11,24 @@ spec:
     metadata:
       labels:
         {{- include "oarlock.selector" . | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       serviceAccountName: oarlock
-      enableServiceLinks: false
-      {{- with .Values.imagePullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.nodeSelector }}
-      nodeSelector: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.tolerations }}
-      tolerations: {{ toJson . }}
-      {{- end }}
-      {{- with .Values.priorityClassName }}
-      priorityClassName: {{ quote . }}
-      {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "oarlock.pod" . | nindent 6 }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {{- include "oarlock.selector" . | nindent 20 }}
       containers:
         - name: operator
-          image: {{ quote .Values.images.operator }}
-          imagePullPolicy: {{ .Values.images.pullPolicy }}
+          {{- include "oarlock.container" . | nindent 10 }}
           command: [python, -m, oarlock.controllers]
           env:
             - name: OARLOCK_SETTINGS
@@ -43,8 +36,8 @@ spec:
             # kopf looks up the user's name, which an arbitrary uid doesn't have.
             - {name: USER, value: oarlock}
           ports:
-            - {name: metrics, containerPort: 8080}
-            - {name: coordinator, containerPort: 7400}
+            - {name: metrics, containerPort: 8080, protocol: TCP}
+            - {name: coordinator, containerPort: 7400, protocol: TCP}
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 1
@@ -57,20 +50,26 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 10
           resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
-          terminationMessagePolicy: FallbackToLogsOnError
 ---
 apiVersion: v1
 kind: Service
 metadata:
   {{- include "oarlock.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 spec:
   selector:
     {{- include "oarlock.selector" . | nindent 4 }}
   ports:
-    - {name: metrics, port: 8080, targetPort: metrics}
-    - {name: coordinator, port: 7400, targetPort: coordinator}
+    - {name: metrics, port: 8080, targetPort: metrics, protocol: TCP}
+    - {name: coordinator, port: 7400, targetPort: coordinator, protocol: TCP}
+{{- if gt (int .Values.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "oarlock.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "oarlock.selector" . | nindent 6 }}
+{{- end }}

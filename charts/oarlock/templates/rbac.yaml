@@ -2,53 +2,78 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "oarlock.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 ---
+# What it needs in the whole cluster: the scheduler counts every pod.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  {{- include "oarlock.metadata" . | nindent 2 }}
+  name: oarlock
+  labels:
+    {{- include "oarlock.labels" . | nindent 4 }}
 rules:
   - apiGroups: [oarlock.dev]
     resources: [trainingjobs, servingdeployments, adaptercatalogs, queues]
     verbs: [get, list, watch]
-  - apiGroups: [oarlock.dev]
-    resources: [trainingjobs/status, servingdeployments/status, adaptercatalogs/status, queues/status]
-    verbs: [update]
-
-  # The scheduler.
-  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
-  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [nodes, persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
+  - {apiGroups: [oarlock.dev], resources: [queues/status], verbs: [update]}
+  - {apiGroups: [""], resources: [pods, nodes, persistentvolumes, persistentvolumeclaims, services], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [list, watch]}
-
-  # Events are read because a volume that can't be mounted shows nowhere else.
-  - {apiGroups: [""], resources: [events], verbs: [create, list]}
-
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   # Workers prove who they are with a token that is good for nothing else.
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
-
-  # What a ServingDeployment owns. The operator creates API keys, and can read no Secret.
-  - {apiGroups: [""], resources: [secrets], verbs: [create]}
-  - {apiGroups: [""], resources: [services, configmaps], verbs: [list, watch, create, update, delete]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch, create, update, delete]}
-  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch, create, update, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  {{- include "oarlock.metadata" . | nindent 2 }}
+  name: oarlock
+  labels:
+    {{- include "oarlock.labels" . | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: oarlock}
-subjects:
-  - {kind: ServiceAccount, name: oarlock, namespace: {{ .Release.Namespace }}}
+{{ include "oarlock.subjects" . }}
+---
+# What it needs in the namespaces that it watches.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: oarlock-workloads
+  labels:
+    {{- include "oarlock.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [oarlock.dev]
+    resources: [trainingjobs/status, servingdeployments/status, adaptercatalogs/status]
+    verbs: [update]
+  - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
+  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  # A volume that can't be mounted shows nowhere but in events.
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+  # It creates API keys, and can read no Secret.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [services], verbs: [create, update]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [create, update]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, update]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, update, delete]}
+{{- range $namespace := .Values.watchedNamespaces | default (list "") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ if $namespace }}RoleBinding{{ else }}ClusterRoleBinding{{ end }}
+metadata:
+  name: oarlock-workloads
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels:
+    {{- include "oarlock.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: oarlock-workloads}
+{{ include "oarlock.subjects" $ }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "oarlock.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [oarlock], verbs: [get, update]}
@@ -57,7 +82,5 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   {{- include "oarlock.metadata" . | nindent 2 }}
-  namespace: {{ .Release.Namespace }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: oarlock}
-subjects:
-  - {kind: ServiceAccount, name: oarlock, namespace: {{ .Release.Namespace }}}
+{{ include "oarlock.subjects" . }}

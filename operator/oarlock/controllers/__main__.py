@@ -45,9 +45,11 @@ async def operate(settings: Settings, connection: Connection) -> None:
                     tasks.create_task(cache.run())
                 for cache in caches:
                     await cache.synced.wait()
-                await lease.acquire()
-                log.info("leading")
+                took_over = await lease.acquire()
                 tasks.create_task(lease.keep())
+                log.info("leading")
+                if took_over:  # the watch may lag behind the last leader's last binds
+                    await context.pods.cache.sync()
                 tasks.create_task(manager.run())
         finally:
             await lease.release()

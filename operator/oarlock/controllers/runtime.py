@@ -27,7 +27,7 @@ class Context:
         self.api = api
         self.settings = settings
         self.queue = WorkQueue()
-        self.resources = Resources(api, resource_types)
+        self.resources = Resources(api, resource_types, settings.watched_namespaces)
         self.nodes = Cache(api, NODE, _reduce_node)
         self.pods = Pods(api, self.queue.add)
         self.gangs = Gangs(self.pods, self.queue.add)

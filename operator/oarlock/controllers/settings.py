@@ -30,6 +30,7 @@ class Settings(Model):
     model_config = ConfigDict(extra="forbid")
 
     namespace: str  # the operator's own
+    watched_namespaces: frozenset[str] = frozenset()  # none means all
     images: Images
     coordinator_host: str  # the operator's Service, as workers reach it
     coordinator_port: int = 7400

@@ -34,8 +34,9 @@ class Lease:
     def held(self) -> bool:
         return time.monotonic() < self._trusted_until
 
-    async def acquire(self) -> None:
-        version, changed_at = None, time.monotonic()
+    async def acquire(self) -> bool:
+        """Returns whether it had to wait for another holder."""
+        version, changed_at, waited = None, time.monotonic(), False
         while True:
             try:
                 self._lease = await self._api.get(LEASE, self._namespace, self._name) or {}
@@ -46,7 +47,8 @@ class Lease:
                 # A restarted container finds its own pod's name there, and need not wait for itself.
                 if expired or spec.get("holderIdentity", "") in ("", self._identity):
                     await self._write(self._identity)
-                    return
+                    return waited
+                waited = True
             except ApiError as error:
                 log.warning("cannot take the lease: %s", error)
             await asyncio.sleep(self._interval)
