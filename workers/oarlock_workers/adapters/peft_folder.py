@@ -18,6 +18,7 @@ MAX_WEIGHTS_BYTES = 16 << 30
 _MAX_JSON_BYTES = 32 << 20
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 _LORA_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_WRAPPER = re.compile(r"_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|^module\b|^base_model\.model\b")
 _HUB_CACHE_PATH = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
@@ -153,6 +154,8 @@ def _check_tensors(shapes: dict[str, list[int]], rank: int, info: CatalogInfo) -
             continue
         if len(down) != 2 or len(up) != 2 or down[0] != rank or up[1] != rank:
             raise AdapterError(f"{module} has tensors of shapes {down} and {up}, which don't have the rank {rank}")
+        if wrapper := _WRAPPER.search(module):
+            raise AdapterError(f"{module} was saved inside the wrapper {wrapper[0]}, so vLLM would ignore it")
         widths = info.modules.get(module)
         if widths is None and _without_index(module) in known_kinds:
             raise AdapterError(f"{info.base_model} has no layer {module}")

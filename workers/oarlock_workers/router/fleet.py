@@ -14,6 +14,7 @@ import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from weakref import WeakSet
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -57,6 +58,7 @@ class Engine:
         self._ours: Counter[str | None] = Counter()  # this router's requests, by adapter
         self._own_load = self._others_load = 0
         self._lately_used: set[str] = set()
+        self._replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._session = aiohttp.ClientSession(
             f"http://{address}",
             connector=aiohttp.TCPConnector(limit=0),
@@ -104,9 +106,11 @@ class Engine:
     async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
         if self._session.closed:
             raise aiohttp.ClientConnectionError("the engine is gone")
-        return await self._session.post(
+        reply = await self._session.post(
             path, data=body, headers={**headers, **self._authorization()}, allow_redirects=False
         )
+        self._replies.add(reply)
+        return reply
 
     async def follow(self, silence_seconds: float, on_report: Callable[[Engine], None]) -> None:
         timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silence_seconds)
@@ -121,6 +125,8 @@ class Engine:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def close(self) -> None:
+        for reply in [*self._replies]:
+            reply.close()  # Closing the session alone would leave its reader waiting.
         await self._session.close()
 
     def _authorization(self) -> dict[str, str]:
