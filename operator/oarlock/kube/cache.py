@@ -39,7 +39,12 @@ def _version_of(raw: Json) -> int:
 
 class Cache(Generic[T]):
     def __init__(
-        self, api: Api, kind: Kind, reduce: Callable[[Json], T | None], selectors: Mapping[str, str] = {}
+        self,
+        api: Api,
+        kind: Kind,
+        reduce: Callable[[Json], T | None],
+        selectors: Mapping[str, str] = {},
+        namespace: str = "",
     ) -> None:
         self.kind = kind
         self.synced = asyncio.Event()
@@ -47,6 +52,7 @@ class Cache(Generic[T]):
         self._api = api
         self._reduce = reduce
         self._selectors = selectors
+        self._namespace = namespace
         self._entries: dict[Key, tuple[int, str, T]] = {}  # resource version, uid, object
         self._listeners: list[Listener[T]] = []
         self._complete_to = 0  # every change up to this resource version has been applied
@@ -115,7 +121,7 @@ class Cache(Generic[T]):
     async def relist(self, *, only_deletions: bool = False) -> None:
         present: set[Key] = set()
         version = 0
-        async for page in self._api.pages(self.kind, selectors=self._selectors, metadata_only=only_deletions):
+        async for page in self._api.pages(self.kind, self._namespace, self._selectors, metadata_only=only_deletions):
             version = _version_of(page)
             for raw in page["items"]:
                 present.add(key_of(raw))
@@ -149,7 +155,7 @@ class Cache(Generic[T]):
                     await asyncio.sleep(_RETRY_SECONDS)
 
     async def _follow(self) -> None:
-        async for events in self._api.watch(self.kind, str(self._complete_to), self._selectors):
+        async for events in self._api.watch(self.kind, self._namespace, str(self._complete_to), self._selectors):
             self.heard_at = time.monotonic()
             for event in events:
                 if event["type"] == "ERROR":

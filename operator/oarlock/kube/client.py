@@ -120,12 +120,14 @@ class Api:
                 return None
             raise
 
-    async def watch(self, kind: Kind, since: str, selectors: Mapping[str, str] = {}) -> AsyncIterator[list[Json]]:
+    async def watch(
+        self, kind: Kind, namespace: str, since: str, selectors: Mapping[str, str] = {}
+    ) -> AsyncIterator[list[Json]]:
         """Yields events in the batches in which they arrive. Ends when the server closes the watch."""
         query = {**selectors, "watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
         query["timeoutSeconds"] = str(WATCH_SECONDS)
         timeout = aiohttp.ClientTimeout(connect=10, sock_read=_STALLED_SECONDS)
-        async with self._open("GET", kind, kind.path(), None, query, {}, timeout) as response:
+        async with self._open("GET", kind, kind.path(namespace), None, query, {}, timeout) as response:
             if response.status >= 400:
                 raise _error(response.status, await response.read())
             yield []
