@@ -16,6 +16,7 @@ from oarlock.controllers.catalog.controller import CatalogController
 from oarlock.controllers.health import serve_health
 from oarlock.controllers.manager import Manager, StopRequestedError
 from oarlock.controllers.runtime import Context, Controller
+from oarlock.controllers.scheduling.controller import SchedulingController
 from oarlock.controllers.serving.controller import ServingController
 from oarlock.controllers.settings import SETTINGS_VARIABLE, Settings
 from oarlock.kube.client import Api
@@ -24,7 +25,7 @@ from oarlock.kube.lease import Lease, LeaseLostError
 
 log = logging.getLogger("oarlock")
 
-CONTROLLERS: tuple[type[Controller[Any]], ...] = (CatalogController, ServingController)
+CONTROLLERS: tuple[type[Controller[Any]], ...] = (SchedulingController, CatalogController, ServingController)
 
 LEADER = Gauge("oarlock_leader", "Whether this replica holds the lease.")
 

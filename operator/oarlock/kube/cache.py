@@ -49,6 +49,7 @@ class Cache(Generic[T]):
         self.kind = kind
         self.synced = asyncio.Event()
         self.heard_at = time.monotonic()
+        self.failing = False
         self._api = api
         self._reduce = reduce
         self._selectors = selectors
@@ -139,11 +140,11 @@ class Cache(Generic[T]):
             try:
                 return await self.relist()
             except ApiError as error:
-                log.warning("cannot list %s: %s", self.kind.plural, error)
-                await asyncio.sleep(_RETRY_SECONDS)
+                await self._pause(error)
 
     async def run(self) -> None:
-        await self.sync()
+        if not self.synced.is_set():
+            await self.sync()
         while True:
             try:
                 await self._follow()
@@ -151,12 +152,16 @@ class Cache(Generic[T]):
                 if error.status == 410:
                     await self.sync()
                 else:
-                    log.warning("the watch of %s failed: %s", self.kind.plural, error)
-                    await asyncio.sleep(_RETRY_SECONDS)
+                    await self._pause(error)
+
+    async def _pause(self, error: ApiError) -> None:
+        self.failing = True
+        log.warning("cannot follow %s: %s", self.kind.plural, error)
+        await asyncio.sleep(_RETRY_SECONDS)
 
     async def _follow(self) -> None:
         async for events in self._api.watch(self.kind, self._namespace, str(self._complete_to), self._selectors):
-            self.heard_at = time.monotonic()
+            self.heard_at, self.failing = time.monotonic(), False
             for event in events:
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"].get("code", 500), event["object"].get("message", ""))
