@@ -49,8 +49,14 @@ spec:
                   no limit.
                 maxProperties: 32
                 type: object
-              weight: {default: 1, description: 'Its share of what no quota covers, relative to other queues.', maximum: 1000,
-                minimum: 0.001, type: number}
+              weight:
+                default: 1
+                description: Its share of what no quota covers, relative to other queues.
+                maximum: 1000
+                minimum: 0.001
+                type: number
+                x-kubernetes-validations:
+                - {rule: self >= 0.001, message: must be at least 0.001}
               namespaces:
                 description: The namespaces that may use it. If there are none, all may.
                 items: {maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$', type: string}

@@ -14,7 +14,7 @@ rules:
   - apiGroups: [oarlock.dev]
     resources: [trainingjobs, servingdeployments, adaptercatalogs, queues]
     verbs: [get, list, watch]
-  - {apiGroups: [oarlock.dev], resources: [queues/status], verbs: [update]}
+  - {apiGroups: [oarlock.dev], resources: [queues/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods, nodes, persistentvolumes, persistentvolumeclaims, services], verbs: [list, watch]}
   - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
@@ -43,7 +43,7 @@ metadata:
 rules:
   - apiGroups: [oarlock.dev]
     resources: [trainingjobs/status, servingdeployments/status, adaptercatalogs/status]
-    verbs: [update]
+    verbs: [patch]
   - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}

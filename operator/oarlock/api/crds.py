@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.api.base import GROUP, POD_TEMPLATE_MARK, VERSION, Column, Resource
+from oarlock.api.base import GROUP, POD_TEMPLATE_MARK, VERSION, Column, Resource, Rule
 from oarlock.api.pod_schema import Schema, pod_template_schema
 
 _AGE = Column("Age", ".metadata.creationTimestamp", "date")
@@ -67,6 +67,9 @@ def _structural(schema: Schema, definitions: dict[str, Schema]) -> Schema:
         return result | pod_template_schema(whole=mark == "whole")
     if "const" in result:
         result["enum"] = [result.pop("const")]
+    if result.get("minimum", 0) % 1:
+        # The API server rounds the bound down when it is given a whole number, so 0 would pass for "at least 0.1".
+        result = Rule(f"self >= {result['minimum']!r}", f"must be at least {result['minimum']}").add_to(result)
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if exclusive in result:
             result |= {bound: result[exclusive], exclusive: True}

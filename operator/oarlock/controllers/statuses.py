@@ -44,12 +44,12 @@ class Statuses:
             status = _updated(latest.status, resource.metadata.generation, findings, fields)
             if status == latest.status:
                 return latest
-            metadata = {"name": latest.name, "namespace": latest.namespace, "uid": latest.uid}
-            metadata["resourceVersion"] = latest.metadata.resource_version
+            patch = [
+                {"op": "replace", "path": "/metadata/resourceVersion", "value": latest.metadata.resource_version},
+                {"op": "add", "path": "/status", "value": status.to_json()},
+            ]
             try:
-                reply = await self._api.replace(
-                    cache.kind, {"metadata": metadata, "status": status.to_json()}, "status"
-                )
+                reply = await self._api.patch(cache.kind, latest.namespace, latest.name, patch, "status", "json")
             except ApiError as error:
                 attempts += 1
                 if error.status not in (404, 409) or attempts == _CONFLICT_ATTEMPTS:

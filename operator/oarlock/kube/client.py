@@ -87,19 +87,18 @@ class Api:
     async def list_all(self, kind: Kind, namespace: str = "", selectors: Mapping[str, str] = {}) -> list[Json]:
         return [item async for page in self.pages(kind, namespace, selectors) for item in page["items"]]
 
-    async def create(self, kind: Kind, manifest: Json, *, dry_run: bool = False) -> Json:
+    async def create(self, kind: Kind, manifest: Json) -> Json:
         path = kind.path(manifest.get("metadata", {}).get("namespace", ""))
         body = {"apiVersion": kind.api_version, "kind": kind.name} | manifest
         # Skipping the search for unknown fields saves the server a second parse.
-        query = {"fieldValidation": "Ignore"} | ({"dryRun": "All"} if dry_run else {})
-        return await self._json("POST", kind, path, body, query=query)
+        return await self._json("POST", kind, path, body, query={"fieldValidation": "Ignore"})
 
     async def post(self, kind: Kind, namespace: str, name: str, subresource: str, body: Json) -> None:
         await self._send("POST", kind, kind.path(namespace, name, subresource), body)
 
-    async def replace(self, kind: Kind, manifest: Json, subresource: str = "") -> Json:
+    async def replace(self, kind: Kind, manifest: Json) -> Json:
         metadata = manifest["metadata"]
-        path = kind.path(metadata.get("namespace", ""), metadata["name"], subresource)
+        path = kind.path(metadata.get("namespace", ""), metadata["name"])
         return await self._json("PUT", kind, path, {"apiVersion": kind.api_version, "kind": kind.name} | manifest)
 
     async def patch(

@@ -83,8 +83,8 @@ class SchedulingController(Controller[Queue]):
             namespaces=frozenset(spec.namespaces) or None,
         )
         if queue != self._queues.get(resource.name):
-            stored = status.usage if resource.name not in self._queues else None
-            self._snapshot.put_queue(queue, stored and core.Usage(stored.average_gpus, stored.at.timestamp()))
+            stored = core.Usage(status.usage.average_gpus, status.usage.at.timestamp()) if status.usage else None
+            self._snapshot.put_queue(queue, stored)
             self._queues[resource.name] = queue
             self._changed.set()
         self.context.wake(resource, _QUEUE_STATUS_SECONDS)
