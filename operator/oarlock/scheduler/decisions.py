@@ -102,11 +102,13 @@ class Explanation(NamedTuple):
     remedy: str
     queue: str
     position: int
-    """From 1, among the `waiting` gangs of its queue."""
+    """From 1, among the `waiting` gangs of its queue. 0 while it stands in no queue."""
     waiting: int
 
     @property
     def message(self) -> str:
+        if not self.position:
+            return f"{self.why} {self.remedy}"
         place = f"queue {self.queue}" if self.queue else "the queue"
         return f"{self.why} It is number {self.position} of {self.waiting} in {place}. {self.remedy}"
 

@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 from oarlock.scheduler.resources import Requests
 
-NODE_NAME = "metadata.name"
-"""The key under which a requirement asks for a node's name rather than for one of its labels."""
-
 
 class Requirement(NamedTuple):
     key: str
     operator: str  # In, NotIn, Exists, DoesNotExist, Gt or Lt
     values: tuple[str, ...] = ()
     on_field: bool = False
+    """It asks for the node's name, not for a label."""
 
     def accepts(self, value: str | None) -> bool:
         """Whether a label with this value (None where it is absent) meets the requirement."""
@@ -131,6 +129,7 @@ class Gang:
     may_preempt: bool = True
     """False for `preemptionPolicy: Never`."""
     preemptible: bool = True
+    """If not, it is stopped only to give back another queue's guaranteed quota."""
     can_yield: bool = False
     """It can stop and go on later without losing work."""
     endless: bool = False

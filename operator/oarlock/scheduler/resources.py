@@ -1,4 +1,4 @@
-"""Amounts of resources, as whole numbers: CPU in millicores, all else in its own unit, rounded up as Kubernetes does."""
+"""Amounts of resources as integers: CPU in millicores, all else in its own unit, rounded up as Kubernetes does."""
 
 import math
 import re

@@ -1,0 +1,123 @@
+"""One scheduling cycle: from a snapshot and the time to decisions.
+
+The cycle enters its own decisions in the snapshot, so that the next one counts them whether or not they have
+reached the cluster. The same snapshot and time always give the same outcome.
+"""
+
+import math
+
+from oarlock.scheduler.admission import admit
+from oarlock.scheduler.decisions import Outcome
+from oarlock.scheduler.filing import file_gangs, ring_timers, waiting_need
+from oarlock.scheduler.growth import grow, rebalance
+from oarlock.scheduler.lines import Line
+from oarlock.scheduler.nodes import ALL
+from oarlock.scheduler.reservations import reserve
+from oarlock.scheduler.snapshot import Snapshot
+from oarlock.scheduler.verdicts import judge
+
+_MOST_ROUNDS = 8
+"""A round can free more than it uses, as when a large gang is paused for a small one. Then another follows."""
+_TICK = 0.001
+"""Keeps rounding from waking a cycle just before its reason."""
+
+
+def cycle(snapshot: Snapshot, now: float) -> Outcome:
+    outcome = Outcome()
+    ring_timers(snapshot, now)
+    file_gangs(snapshot, now, outcome)
+    for _ in range(_MOST_ROUNDS):
+        _spread_news(snapshot, now)
+        reserve(snapshot, now)
+        file_gangs(snapshot, now, outcome)
+        admit(snapshot, _worth_trying(snapshot, now), now, outcome)
+        if not _has_news(snapshot):
+            break
+    if snapshot.growing.by_key:
+        grow(snapshot, now, outcome)
+        rebalance(snapshot, now, outcome)
+    _settle_accounts(snapshot, now)
+    judge(snapshot, outcome)
+    outcome.wake_at = _wake_at(snapshot, now)
+    return outcome
+
+
+def _spread_news(snapshot: Snapshot, now: float) -> None:
+    """Tell each line which nodes changed since it last looked."""
+    ledger = snapshot.ledger
+    eased = {account for account in ledger.charged if account.eased}
+    _settle_accounts(snapshot, now)
+    freed, touched, version = ledger.freed, ledger.freed | ledger.touched, ledger.index.version
+    ledger.freed = ledger.touched = 0
+    for line in snapshot.waiting.by_key.values():
+        if line.version != version:
+            line.need, line.version, line.suitable = waiting_need(snapshot, line.by_wait[0][3]), version, None
+            line.focus |= freed
+        if line.retry_at <= now:
+            line.retry_at, line.focus, line.survey = math.inf, ALL, None
+        line.focus |= freed & line.need.scope
+        line.touched, line.eased = touched, line.account in eased
+        if line.survey:
+            line.survey.known &= ~touched
+    for line in snapshot.growing.by_key.values():
+        if line.version != version:
+            snapshot.dirty.update((entry[3], None) for entry in line.by_service)
+        line.focus |= ALL if line.account in eased else freed & line.need.scope
+    for account in eased:
+        account.eased = False
+
+
+def _settle_accounts(snapshot: Snapshot, now: float) -> None:
+    ledger = snapshot.ledger
+    for account in ledger.charged:
+        snapshot.waiting.changed[account] = None
+        if account.queue.name or snapshot.accounts.named:
+            account.settle(now)
+        borrowing = account.borrows() if account.queue.guaranteed else True
+        if borrowing and not account.was_borrowing:
+            for group in snapshot.victims.groups.values():
+                ledger.freed |= group.mask if group.standing.account is account else 0
+        account.was_borrowing = borrowing
+    ledger.charged = {account: None for account in ledger.charged if account.eased}
+
+
+def _worth_trying(snapshot: Snapshot, now: float) -> list[Line]:
+    overdue_since = now - snapshot.policy.overdue_after
+    lines = []
+    for line in snapshot.waiting.by_key.values():
+        since, _, _, oldest = line.by_wait[0]
+        if oldest.hold:
+            elsewhere = line.focus & snapshot.ledger.free.fitting(line.need.wants[0].requests)
+            worth = elsewhere or line.eased or (line.focus | line.touched) & oldest.hold.mask
+        else:
+            worth = line.focus or line.eased or line.newcomers or (since <= overdue_since) != line.overdue
+        line.overdue = since <= overdue_since
+        if worth:
+            lines.append(line)
+    return lines
+
+
+def _has_news(snapshot: Snapshot) -> bool:
+    ledger = snapshot.ledger
+    if not snapshot.waiting.by_key and not snapshot.growing.by_key:
+        return False
+    return bool(ledger.freed) or any(account.eased for account in ledger.charged)
+
+
+def _wake_at(snapshot: Snapshot, now: float) -> float | None:
+    policy = snapshot.policy
+    wake_at = snapshot.alarms.earliest()
+    if snapshot.growing.by_key:
+        wake_at = min(wake_at, snapshot.rebalance_at, snapshot.exits.earliest())
+    if snapshot.waiting.by_key:
+        wake_at = min(wake_at, snapshot.ageing.earliest(), snapshot.exits.earliest())
+    for line in snapshot.waiting.by_key.values():
+        since = line.by_wait[0][0]
+        for wait in (policy.reserve_after, policy.overdue_after):
+            if since > now - wait:
+                wake_at = min(wake_at, since + wait + _TICK)
+        if line.retry_at < wake_at:
+            wake_at = line.retry_at
+    if _has_news(snapshot):
+        return now
+    return wake_at if wake_at < math.inf else None

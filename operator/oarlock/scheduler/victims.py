@@ -1,0 +1,93 @@
+"""Running gangs that could give way, grouped by all that decides who may ask them to."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import NamedTuple
+
+from oarlock.scheduler.accounts import Account
+from oarlock.scheduler.gangs import GangState
+
+
+class Harm(IntEnum):
+    """What giving way costs a gang, least first."""
+
+    SHRINK = 0
+    YIELD = 1
+    EVICT = 2
+    EVICT_PROTECTED = 3
+
+
+class Standing(NamedTuple):
+    harm: Harm
+    priority: int
+    level: int | None
+    """Of its service. None for a gang that its equals may not pause."""
+    account: Account
+
+
+@dataclass(slots=True, eq=False)
+class Group:
+    standing: Standing
+    gangs: dict[GangState, None] = field(default_factory=dict)
+    mask: int = 0
+    pods: dict[int, int] = field(default_factory=dict)
+    """By node."""
+
+
+class Victims:
+    def __init__(self) -> None:
+        self.groups: dict[Standing, Group] = {}
+        """Cheapest first."""
+        self.of: dict[GangState, tuple[list[Group], list[int]]] = {}
+        self.version = 0
+
+    def file(self, state: GangState, standings: Iterable[Standing], nodes: list[int]) -> int:
+        """Returns the nodes on which there is now more to take."""
+        groups = [self.groups.get(standing) or self._add(standing) for standing in standings]
+        if not groups:
+            self.unfile(state)
+            return 0
+        before = self.of.get(state)
+        if before == (groups, nodes):
+            return 0
+        mask = 0
+        for node in nodes:
+            mask |= 1 << node
+            for group in groups:
+                group.pods[node] = group.pods.get(node, 0) + 1
+        self.unfile(state)
+        for group in groups:
+            group.mask |= mask
+            group.gangs[state] = None
+        self.of[state] = groups, nodes
+        return mask
+
+    def unfile(self, state: GangState) -> None:
+        groups, nodes = self.of.pop(state, ((), ()))
+        for group in groups:
+            del group.gangs[state]
+            for node in nodes:
+                group.pods[node] -= 1
+                if not group.pods[node]:
+                    del group.pods[node]
+                    group.mask &= ~(1 << node)
+            if not group.pods:
+                del self.groups[group.standing]
+                self.version += 1
+
+    def _add(self, standing: Standing) -> Group:
+        group = self.groups[standing] = Group(standing)
+        self.groups = dict(sorted(self.groups.items(), key=lambda item: (*item[0][:2], -(item[0].level or 0))))
+        self.version += 1
+        return group
+
+
+@dataclass(slots=True)
+class Survey:
+    """How many pods of each part a node would hold without its victims. It lasts until that node changes."""
+
+    groups: frozenset[Group] = frozenset()
+    known: int = 0
+    useful: dict[str, int] = field(default_factory=dict)
+    slots: dict[tuple[str, int], int] = field(default_factory=dict)
