@@ -46,13 +46,14 @@ def free_port():
 
 
 class Operator:
-    def __init__(self, kube, settings, folder):
+    def __init__(self, kube, settings, folder, server=None):
+        """`server` is a way to the API server other than the direct one."""
         local = {"listenAddress": "127.0.0.1", "coordinatorHost": "127.0.0.1"}
         self.settings = settings | local | {"metricsPort": free_port(), "coordinatorPort": free_port()}
         self.log = folder / "operator.log"
         self.process = None
         self._kubeconfig = folder / "operator.kubeconfig"
-        self._kubeconfig.write_text(json.dumps(_as_service_account(kube)))
+        self._kubeconfig.write_text(json.dumps(_as_service_account(kube, server)))
 
     def start(self, leading=True):
         environment = os.environ | {"KUBECONFIG": str(self._kubeconfig), SETTINGS_VARIABLE: json.dumps(self.settings)}
@@ -93,10 +94,13 @@ class Operator:
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
-def _as_service_account(kube):
+def _as_service_account(kube, server):
     path = kube.within(NAMESPACE).path("ServiceAccount", "oarlock", "token")
     token = kube.request("POST", path, json={"spec": {"expirationSeconds": 86400}})["status"]["token"]
-    cluster = {"server": kube.connection.server, "certificate-authority": kube.connection.configuration.ssl_ca_cert}
+    cluster = {
+        "server": server or kube.connection.server,
+        "certificate-authority": kube.connection.configuration.ssl_ca_cert,
+    }
     return {
         "apiVersion": "v1",
         "kind": "Config",

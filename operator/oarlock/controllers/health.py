@@ -11,8 +11,8 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from oarlock.controllers.settings import Settings
 from oarlock.kube.cache import Cache
 
-# A healthy watch hears a bookmark each minute, and a stalled one is reopened well within this.
-_STALE_SECONDS = 300
+# A stalled watch has been reopened twice by then, so a restart is what is left to try.
+_STALE_AFTER_WATCHES = 4
 
 
 @contextlib.asynccontextmanager
@@ -21,8 +21,8 @@ async def serve_health(settings: Settings, caches: Sequence[Cache[Any]]) -> Asyn
         return web.Response(status=503, text=f"{problem}: {', '.join(kinds)}\n") if kinds else web.Response(text="ok\n")
 
     async def live(_: web.Request) -> web.Response:
-        now = time.monotonic()
-        return answer("stale", [cache.kind.plural for cache in caches if now - cache.heard_at > _STALE_SECONDS])
+        long_ago = time.monotonic() - _STALE_AFTER_WATCHES * settings.watch_seconds
+        return answer("stale", [cache.kind.plural for cache in caches if cache.heard_at < long_ago])
 
     async def ready(_: web.Request) -> web.Response:
         return answer("not yet listed", [cache.kind.plural for cache in caches if not cache.synced.is_set()])

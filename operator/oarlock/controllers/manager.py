@@ -13,7 +13,7 @@ from oarlock.api.base import GROUP, VERSION, Resource
 from oarlock.controllers.runtime import Context, Controller
 from oarlock.controllers.statuses import GoneError
 from oarlock.kube.cache import Cache
-from oarlock.kube.client import PAGE_SIZE, WATCH_SECONDS, ApiError
+from oarlock.kube.client import PAGE_SIZE, STALLED_AFTER, ApiError
 from oarlock.kube.connection import Connection
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,6 @@ RECONCILE_ERRORS = Counter("oarlock_reconcile_errors", "Reconciles that failed a
 QUEUE_DEPTH = Gauge("oarlock_reconcile_queue_depth", "Resources that wait to be reconciled.")
 
 _WORKERS = 64
-_SWEEP_SECONDS = 60
 
 
 class Manager:
@@ -67,8 +66,8 @@ class Manager:
         settings = kopf.OperatorSettings()
         settings.posting.enabled = False
         settings.scanning.disabled = True
-        settings.watching.server_timeout = WATCH_SECONDS
-        settings.watching.client_timeout = WATCH_SECONDS + 30
+        settings.watching.server_timeout = self._context.settings.watch_seconds
+        settings.watching.client_timeout = self._context.settings.watch_seconds * STALLED_AFTER
         settings.watching.chunk_size = PAGE_SIZE
         settings.queueing.idle_timeout = 1
         await kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
@@ -77,7 +76,7 @@ class Manager:
     async def _sweep(self) -> None:
         """kopf does not report what was deleted during a gap in its watch."""
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(self._context.settings.watch_seconds)
             for cache in self._context.resources.caches.values():
                 try:
                     await cache.relist(only_deletions=True)

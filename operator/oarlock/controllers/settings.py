@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from oarlock.api.base import Model
+from oarlock.kube.client import WATCH_SECONDS
 
 SETTINGS_VARIABLE = "OARLOCK_SETTINGS"
 
@@ -37,5 +38,6 @@ class Settings(Model):
     listen_address: str = "0.0.0.0"
     metrics_port: int = 8080
     lease_seconds: Annotated[int, Field(ge=2)] = 10
+    watch_seconds: Annotated[int, Field(ge=1)] = WATCH_SECONDS
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
     scheduler: SchedulerSettings = SchedulerSettings()

@@ -20,8 +20,8 @@ REQUESTS = Counter("oarlock_api_requests", "Requests to the API server.", ["meth
 
 MAX_IN_FLIGHT = 64
 PAGE_SIZE = 500
-WATCH_SECONDS = 300
-_STALLED_SECONDS = 90  # the server sends a bookmark about once a minute
+WATCH_SECONDS = 60
+STALLED_AFTER = 1.5  # times the length of a watch: the server has ended a healthy one by then
 _THROTTLED_ATTEMPTS = 5
 _TIMEOUT = aiohttp.ClientTimeout(total=30)
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -44,7 +44,8 @@ class ApiError(Exception):
 
 
 class Api:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, watch_seconds: int = WATCH_SECONDS) -> None:
+        self._watch_seconds = watch_seconds
         self._server = connection.server
         self._session = connection.session()
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
@@ -124,16 +125,16 @@ class Api:
     ) -> AsyncIterator[list[Json]]:
         """Yields events in the batches in which they arrive. Ends when the server closes the watch."""
         query = {**selectors, "watch": "true", "allowWatchBookmarks": "true", "resourceVersion": since}
-        query["timeoutSeconds"] = str(WATCH_SECONDS)
-        timeout = aiohttp.ClientTimeout(connect=10, sock_read=_STALLED_SECONDS)
+        query["timeoutSeconds"] = str(self._watch_seconds)
+        timeout = aiohttp.ClientTimeout(connect=10, sock_read=self._watch_seconds * STALLED_AFTER)
         async with self._open("GET", kind, kind.path(namespace), None, query, {}, timeout) as response:
             if response.status >= 400:
                 raise _error(response.status, await response.read())
-            yield []
             partial = b""
             async for chunk in response.content.iter_any():
                 *lines, partial = (partial + chunk).split(b"\n")
                 yield [orjson.loads(line) for line in lines]
+            yield []  # a proper end is a sign of life too
 
     async def _json(
         self,
