@@ -10,6 +10,7 @@ from typing import Protocol, Self
 
 from oarlock.localcluster import programs
 from oarlock.localcluster.commands import ClusterError, Command, run, step, wait_until
+from oarlock.localcluster.control_plane import Flags
 from oarlock.localcluster.paths import project_root
 from oarlock.localcluster.project import image_references
 from oarlock.localcluster.state import Guard, State
@@ -43,6 +44,9 @@ class Node(Protocol):
         """Unplug its network. Its processes run on."""
 
     def reconnect(self) -> None: ...
+
+    def recover(self) -> None:
+        """Undo whichever of these faults it has, and wait until it is Ready."""
 
 
 class Cluster(ABC):
@@ -127,6 +131,13 @@ class Cluster(ABC):
         gpus = {GPU: str(self.state.gpus)}
         patch = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
         self.kubectl("patch", "node", node, "--subresource=status", "--type=merge", "--patch", patch)
+
+    @property
+    @abstractmethod
+    def running(self) -> bool: ...
+
+    @abstractmethod
+    def start(self, flags: Flags) -> None: ...
 
     @abstractmethod
     def load_images(self) -> None: ...

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from oarlock.localcluster import project
 from oarlock.localcluster.cache import cached, digest, locked
-from oarlock.localcluster.commands import run, step
+from oarlock.localcluster.commands import ClusterError, run, step
 from oarlock.localcluster.paths import cache_root, project_root
 from oarlock.localcluster.vllm_kernels import FLAGS, HEAD_SIZES, MODULES, compile_kernels
 
@@ -50,18 +50,20 @@ def prepare() -> str:
 
 def _build() -> None:
     version = project.vllm_version()
-    source = cached("vllm-source", version, f"Fetching vLLM {version}'s source", _fetch_source)
-    with step("Installing torch for pods"):
-        run([sys.executable, "-m", "venv", "--without-pip", folder()])
-        _install("--no-deps", "torch")
+    if not (folder() / "bin/pip").exists() or (folder() / "bin/python").resolve() != Path(sys.executable).resolve():
+        run([sys.executable, "-m", "venv", "--clear", folder()])
     with ThreadPoolExecutor() as pool:
+        fetching = pool.submit(cached, "vllm-source", version, f"Fetching vLLM {version}'s source", _fetch_source)
+        with step("Installing torch for pods"):
+            _install("--no-deps", "torch")
+        source = fetching.result()
         kernels = pool.submit(_kernels, source)
         with step("Installing vLLM, Ray and the other libraries for pods"):
-            _install("-r", source / "requirements/common.txt", "numba", "pip", *project.requirements(EXTRAS))
-            # Their own requirements are those of a GPU.
-            _install("--no-deps", f"vllm=={version}", "nixl", "nixl-cu12")
-            # vLLM takes an installed Triton for its CPU fork, and then leaves its own kernels unused.
-            _pip("uninstall", "--yes", "triton")
+            listed = (source / "requirements/common.txt").read_text().splitlines()
+            common = [name for line in listed if (name := line.partition("#")[0].strip()) and "xgrammar" not in name]
+            _install(*common, "numba", "apache-tvm-ffi", *project.requirements(EXTRAS))
+            # These would bring CUDA's libraries and Triton, which is of no use without a GPU.
+            _install("--no-deps", f"vllm=={version}", "nixl", "nixl-cu12", "xgrammar")
         with step("Compiling the libraries' bytecode"):
             _compile_bytecode()
         for module in MODULES:
@@ -70,18 +72,25 @@ def _build() -> None:
             target.hardlink_to(kernels.result() / "kernels.so")
 
 
-def _pip(*arguments: str | Path) -> None:
-    run([sys.executable, "-m", "pip", "--python", folder() / "bin/python", *arguments])
-
-
-def _install(*arguments: str | Path) -> None:
-    _pip("install", "--quiet", "--no-compile", "--constraint", project_root() / "constraints.txt", *arguments)
+def _install(*arguments: str) -> None:
+    pip = [folder() / "bin/python", "-I", "-m", "pip"]
+    run([*pip, "install", "--quiet", "--no-compile", "--constraint", project_root() / "constraints.txt", *arguments])
 
 
 def _fetch_source(target: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        archive = download_sdist("vllm", project.vllm_version(), Path(scratch))
-        with tarfile.open(archive) as release:
+    # `pip download` would run the release's build script, so the index that pip is set to use is asked directly.
+    from pypi_simple import PYPI_SIMPLE_ENDPOINT, PyPISimple
+
+    settings = run([folder() / "bin/python", "-m", "pip", "config", "list"])
+    indexes = re.findall(r"\.index-url='(.+)'", settings)
+    name = f"vllm-{project.vllm_version()}.tar.gz"
+    with PyPISimple(indexes[0] if indexes else PYPI_SIMPLE_ENDPOINT) as index, tempfile.TemporaryDirectory() as scratch:
+        try:
+            files = {file.filename: file for file in index.get_project_page("vllm", timeout=60).packages}
+            index.download_package(files[name], Path(scratch, name), timeout=60)
+        except (OSError, KeyError, ValueError) as error:
+            raise ClusterError(f"could not download {name}: {error!r}") from None
+        with tarfile.open(Path(scratch, name)) as release:
             for member in release:
                 member.name = member.name.partition("/")[2]
                 if re.match("(cmake|csrc|requirements)/", member.name):
@@ -104,5 +113,5 @@ def _kernels(source: Path) -> Path:
 def _compile_bytecode() -> None:
     """Pods can't write it, and without it each would spend most of its start-up compiling torch."""
     # Some packages ship files that are not valid Python, so the result of compile_dir says nothing.
-    script = "import compileall, re, sys; compileall.compile_dir(sys.argv[1], quiet=2, workers=0, rx=re.compile(sys.argv[2]))"
-    run([folder() / "bin/python", "-c", script, folder() / SITE_PACKAGES, "/tests/"], env={"PYTHONPYCACHEPREFIX": ""})
+    script = "import compileall, sys; compileall.compile_dir(sys.argv[1], quiet=2, workers=0)"
+    run([folder() / "bin/python", "-I", "-c", script, folder() / SITE_PACKAGES])

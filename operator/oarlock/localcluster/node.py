@@ -107,6 +107,14 @@ class NamespaceNode:
     def reconnect(self) -> None:
         self._control.run(["ip", "link", "set", self.name, "master", network.BRIDGE])
 
+    def recover(self) -> None:
+        if not self.sandbox.alive:
+            self.restart()
+            return
+        self.thaw()
+        self.reconnect()
+        self.wait_ready()
+
     def _mount_commands(self) -> list[Command]:
         commands: list[Command] = [
             ["sh", "-c", 'echo "$0" >/proc/sys/kernel/hostname', self.name],

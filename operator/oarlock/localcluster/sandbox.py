@@ -8,12 +8,14 @@ import os
 import select
 import signal
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from oarlock.localcluster.commands import ClusterError, Command, quote, run, tail, wait_until
 
+DIRECT = {"NO_PROXY": "*", "no_proxy": "*"}  # the user's proxy is not for the cluster's own addresses
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 # Until /proc is replaced it is the host's, so the process records the id under which the host knows it.
 # With SIGCHLD ignored the kernel reaps the orphans that it inherits.
@@ -68,6 +70,17 @@ class Sandbox:
     def start_daemon(self, name: str, command: Command, pass_fds: Sequence[int] = ()) -> None:
         watched: Command = ["sh", "-c", 'cd "${0%/*}"; "$@"; : >"$0"', self.folder / f"{name}.exit", *command]
         self._detach(name, self._enter(), watched, pass_fds)
+
+    @contextmanager
+    def attached(self, command: Command, pass_fds: Sequence[int]) -> Iterator[None]:
+        """Run `command` until the block, this process or the sandbox ends."""
+        until_input_ends = ["sh", "-c", '"$@" & read -r _; kill $!; wait', "attached"]
+        full = [*self._enter(), *until_input_ends, *command]
+        with subprocess.Popen(full, stdin=subprocess.PIPE, pass_fds=pass_fds, start_new_session=True) as process:
+            try:
+                yield
+            finally:
+                process.communicate(b"\n")
 
     def check_daemons(self) -> None:
         """Fail with the log of a daemon that has exited."""
@@ -131,7 +144,7 @@ class Sandbox:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**os.environ, **(self.env or {})},
+                env={**os.environ, **DIRECT, **(self.env or {})},
                 pass_fds=pass_fds,
                 umask=0o022,
             )

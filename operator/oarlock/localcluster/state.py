@@ -22,7 +22,6 @@ RECORD = "cluster.json"
 class State:
     folder: Path
     name: str
-    driver: str
     nodes: int
     gpus: int
     cgroup_parents: list[str] = field(default_factory=list)
@@ -52,6 +51,10 @@ class State:
             (self.folder / RECORD).write_text(json.dumps({"format": FORMAT, **record}))
 
     @property
+    def unique_name(self) -> str:
+        return f"{self.name}-{self.id}"
+
+    @property
     def kubeconfig(self) -> Path:
         return self.folder / "kubeconfig"
 
@@ -71,7 +74,8 @@ class State:
             if (current := State.load(self.folder)) is None or current.id != self.id:
                 return
             if self.kind:
-                run([self.kind, "delete", "cluster", "--name", self.name, "--kubeconfig", self.kubeconfig])
+                run([self.kind, "delete", "cluster", "--name", self.unique_name, "--kubeconfig", self.kubeconfig])
+                run(["docker", "volume", "rm", "--force", self.unique_name])
             groups = [cgroup for node in self.node_names for cgroup in self.cgroups(node)]
             self.control.kill(meanwhile=lambda: cgroups.thaw_tree(groups))
             cgroups.remove(groups)

@@ -1,11 +1,12 @@
 """vLLM's CPU kernels, compiled from its source release, since its wheel on PyPI has only GPU kernels.
 
-vLLM's own build clones and compiles oneDNN, which takes a Git host and most of an hour. Without the oneDNN
+vLLM's own build clones and compiles oneDNN, which needs a Git host and a long time. Without the oneDNN
 operators vLLM multiplies matrices with torch, so this build leaves them out.
 """
 
 import os
 import re
+import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -23,14 +24,14 @@ FLAGS = [
 MODULES = ["_C", "_C_AVX2", "_C_AVX512"]
 
 
-def compile_kernels(source: Path, torch: Path, python: Path, library: Path) -> None:
+def compile_kernels(source: Path, torch: Path, library: Path) -> None:
     """Build `library` from the unpacked release in `source`, which is edited, against the package `torch`."""
     kernels = source / "csrc/cpu"
     generator = kernels / "generate_cpu_attn_dispatch.py"
     _edit(generator, r"^HEAD_DIMS_32 = [^\n]*", f"HEAD_DIMS_32 = {HEAD_SIZES}")
     _edit(generator, r"^HEAD_DIMS_16 = [^\n]*", "HEAD_DIMS_16 = []")
     _edit(kernels / "torch_bindings.cpp", r"^  // Helper function to release oneDNN handlers.*?(?=^#endif)", "")
-    run([python, generator])
+    run([sys.executable, generator])
 
     includes = [source / "csrc", torch / "include", torch / "include/torch/csrc/api/include"]
     compiler = ["g++", *FLAGS, *(f"-I{folder}" for folder in [*includes, sysconfig.get_path("include")])]

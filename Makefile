@@ -1,0 +1,50 @@
+# Every target sets up what it needs. Python packages go into .venv; the local cluster's downloads and builds are
+# cached in ~/.cache/oarlock.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Without bytecode each process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+MAKEFLAGS += --no-print-directory
+.PHONY: demo test lint setup cluster-cache
+
+demo: .venv/.cli
+	$(BIN)/oarlock cluster prepare --model $(MODEL)
+	$(BIN)/oarlock demo $(ARGS)
+
+# Two runs, so that the controller tests' control plane is gone before the cluster with nodes starts.
+test: setup
+	@$(MAKE) lint
+	$(BIN)/pytest tests $(ARGS)
+	$(BIN)/pytest e2e $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+bench-%: .venv/.dev
+	@$(BIN)/python -m e2e.bench.$(subst -,_,$*) $(ARGS)
+
+setup: .venv/.cli
+	@$(MAKE) --jobs=2 cluster-cache .venv/.dev
+
+cluster-cache: .venv/.cli
+	$(BIN)/oarlock cluster prepare --model $(MODEL)
+
+.venv/.dev: .venv/.cli
+	@echo "Installing torch, Ray and the test tools into .venv ..." >&2
+	@$(INSTALL) '.[dev]' >&2
+	@touch $@
+
+.venv/.cli: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Oarlock into .venv ..." >&2
+	@$(INSTALL) '.[cli]' >&2
+	@touch $@
+
+$(BIN)/pip:
+	@sh .ci/system-packages $(PYTHON) >&2
+	@$(PYTHON) -m venv .venv
