@@ -1,0 +1,59 @@
+"""The baselines: Kueue's two queue orders, with best-fit placement and no preemption."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from oarlock.simulator.job_trace import GPUS_PER_NODE, Job
+
+
+class _Nodes:
+    def __init__(self, count: int) -> None:
+        self._free = [GPUS_PER_NODE] * count
+        self._by_free: list[set[int]] = [set() for _ in range(GPUS_PER_NODE)] + [set(range(count))]
+
+    def fit(self, gpus: int) -> bool:
+        whole, rest = divmod(gpus, GPUS_PER_NODE)
+        needs_another = rest > 0 and not any(self._by_free[rest:GPUS_PER_NODE])
+        return len(self._by_free[GPUS_PER_NODE]) >= whole + needs_another
+
+    def take(self, job: Job) -> list[tuple[int, int]]:
+        taken = []
+        for gpus, pods in job.pods():
+            for _ in range(pods):
+                node = min(next(nodes for nodes in self._by_free[gpus:] if nodes))
+                self.change(node, -gpus)
+                taken.append((node, gpus))
+        return taken
+
+    def change(self, node: int, gpus: int) -> None:
+        self._by_free[self._free[node]].remove(node)
+        self._free[node] += gpus
+        self._by_free[self._free[node]].add(node)
+
+
+def replay_fifo(jobs: Sequence[Job], node_count: int, strict: bool) -> list[float]:
+    """When each job finishes. In strict order the oldest job blocks the rest; otherwise any job that fits starts."""
+    nodes, finishes = _Nodes(node_count), [math.inf] * len(jobs)
+    waiting: dict[int, deque[int]] = {}
+    running: list[tuple[float, int, list[tuple[int, int]]]] = []
+    arrived = 0
+    while arrived < len(jobs) or running:
+        now = min(jobs[arrived].arrival if arrived < len(jobs) else math.inf, running[0][0] if running else math.inf)
+        while running and running[0][0] <= now:
+            for node, gpus in heapq.heappop(running)[2]:
+                nodes.change(node, gpus)
+        while arrived < len(jobs) and jobs[arrived].arrival <= now:
+            waiting.setdefault(jobs[arrived].gpus, deque()).append(arrived)
+            arrived += 1
+        while heads := [line[0] for gpus, line in waiting.items() if strict or nodes.fit(gpus)]:
+            job = jobs[oldest := min(heads)]
+            if not nodes.fit(job.gpus):
+                break
+            waiting[job.gpus].popleft()
+            if not waiting[job.gpus]:
+                del waiting[job.gpus]
+            finishes[oldest] = now + job.duration
+            heapq.heappush(running, (finishes[oldest], oldest, nodes.take(job)))
+    return finishes
