@@ -13,18 +13,16 @@ class _Nodes:
         self._free = [GPUS_PER_NODE] * count
         self._by_free: list[set[int]] = [set() for _ in range(GPUS_PER_NODE)] + [set(range(count))]
 
-    def fit(self, gpus: int) -> bool:
-        whole, rest = divmod(gpus, GPUS_PER_NODE)
-        needs_another = rest > 0 and not any(self._by_free[rest:GPUS_PER_NODE])
-        return len(self._by_free[GPUS_PER_NODE]) >= whole + needs_another
+    def fit(self, job: Job) -> bool:
+        pods, gpus = job.pods()
+        return sum(map(len, self._by_free[gpus:])) >= pods
 
     def take(self, job: Job) -> list[tuple[int, int]]:
-        taken = []
-        for gpus, pods in job.pods():
-            for _ in range(pods):
-                node = min(next(nodes for nodes in self._by_free[gpus:] if nodes))
-                self.change(node, -gpus)
-                taken.append((node, gpus))
+        (pods, gpus), taken = job.pods(), []
+        for _ in range(pods):
+            node = min(next(nodes for nodes in self._by_free[gpus:] if nodes))
+            self.change(node, -gpus)
+            taken.append((node, gpus))
         return taken
 
     def change(self, node: int, gpus: int) -> None:
@@ -47,9 +45,9 @@ def replay_fifo(jobs: Sequence[Job], node_count: int, strict: bool) -> list[floa
         while arrived < len(jobs) and jobs[arrived].arrival <= now:
             waiting.setdefault(jobs[arrived].gpus, deque()).append(arrived)
             arrived += 1
-        while heads := [line[0] for gpus, line in waiting.items() if strict or nodes.fit(gpus)]:
+        while heads := [line[0] for line in waiting.values() if strict or nodes.fit(jobs[line[0]])]:
             job = jobs[oldest := min(heads)]
-            if not nodes.fit(job.gpus):
+            if not nodes.fit(job):
                 break
             waiting[job.gpus].popleft()
             if not waiting[job.gpus]:

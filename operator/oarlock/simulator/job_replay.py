@@ -15,7 +15,8 @@ RESUME_SECONDS = 60.0
 
 @lru_cache(maxsize=1024)
 def parts_for(gpus: int) -> tuple[Part, ...]:
-    return tuple(Part(str(size), Shape(((GPU, size),)), pods) for size, pods in Job(0, 0, gpus).pods())
+    pods, each = Job(0, 0, gpus).pods()
+    return (Part("workers", Shape(((GPU, each),)), pods),)
 
 
 class JobReplay:

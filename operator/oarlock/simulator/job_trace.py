@@ -1,5 +1,6 @@
 """A trace of training jobs."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +16,9 @@ class Job(NamedTuple):
     """Its run time when undisturbed. No policy is told this."""
     gpus: int
 
-    def pods(self) -> list[tuple[int, int]]:
-        """(GPUs, pods): whole nodes, and one pod for what is left."""
-        whole, rest = divmod(self.gpus, GPUS_PER_NODE)
-        return [(gpus, pods) for gpus, pods in ((GPUS_PER_NODE, whole), (rest, 1)) if gpus and pods]
+    def pods(self) -> tuple[int, int]:
+        """How many, and the GPUs of each. A job's pods are alike, so one that spans nodes takes whole nodes."""
+        return math.ceil(self.gpus / GPUS_PER_NODE), min(self.gpus, GPUS_PER_NODE)
 
 
 def read_jobs(path: Path) -> list[Job]:
