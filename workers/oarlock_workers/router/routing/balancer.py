@@ -10,17 +10,21 @@ import heapq
 import itertools
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from oarlock_workers.router.routing.choice import Plan, Route, choose
 from oarlock_workers.router.routing.replica import Demand, Replica
 
-_YIELDING = 8
+MAX_WAITING = 2048
+MAX_WAIT_SECONDS: float = 60
+
+YIELDING = 8
 """A request lets later ones pass for this many times its own prefill, so none starves."""
 _PLANNED = 24
 """How many requests that have to wait are looked at, in search of one that doesn't."""
 
+Policy = Callable[[Sequence[Replica], Demand, float, Plan], Route | None]
 _Entry = tuple[float, int, Demand]
 
 
@@ -35,7 +39,8 @@ class _Line:
 class Balancer:
     """`submit` a request, then call `assign`, and again after each event below and when `retry_at` has come."""
 
-    def __init__(self) -> None:
+    def __init__(self, policy: Policy = choose) -> None:
+        self._policy = policy
         self.replicas: list[Replica] = []
         self.retry_at = math.inf
         self._lines: dict[str, _Line] = {}
@@ -60,7 +65,7 @@ class Balancer:
     def submit(self, demand: Demand, now: float) -> None:
         """`now` may be the time of a first attempt, which keeps a retry's place."""
         seconds = min((replica.prefill(demand)[1] for replica in self.replicas), default=0)
-        entry = self._entries[demand] = now + _YIELDING * seconds, next(self._turns), demand
+        entry = self._entries[demand] = now + YIELDING * seconds, next(self._turns), demand
         line = self._lines.setdefault(demand.key, _Line(0))
         line.served_tokens = max(line.served_tokens, self._served_tokens)  # Being idle earns no credit.
         insort(line.entries, entry)
@@ -82,7 +87,7 @@ class Balancer:
         if not self._entries or not self.replicas:
             return []
         for demand in self._in_order():
-            route = choose(self.replicas, demand, now, plan)
+            route = self._policy(self.replicas, demand, now, plan)
             if route is None:
                 continue
             if route.wait <= 1e-3:
