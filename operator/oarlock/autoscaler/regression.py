@@ -13,6 +13,7 @@ _RIDGE = 1e-9
 class Regression:
     gram: list[list[float]]
     moments: list[float]
+    weight: float = 0.0
 
     @classmethod
     def of(cls, features: int) -> "Regression":
@@ -20,6 +21,7 @@ class Regression:
 
     def add(self, features: Sequence[float], value: float, weight: float = 1.0) -> None:
         """Errors count relative to `value`, so that a slow sample weighs no more than a quick one."""
+        self.weight += weight
         weight /= value * value
         for index, (row, feature) in enumerate(zip(self.gram, features, strict=True)):
             scaled = weight * feature
@@ -28,7 +30,8 @@ class Regression:
                 row[column] += scaled * other
 
     def faded(self, factor: float) -> "Regression":
-        return Regression([[cell * factor for cell in row] for row in self.gram], [m * factor for m in self.moments])
+        gram = [[cell * factor for cell in row] for row in self.gram]
+        return Regression(gram, [moment * factor for moment in self.moments], self.weight * factor)
 
     def solve(self) -> list[float]:
         free = [index for index, row in enumerate(self.gram) if row[index] > 0]
