@@ -9,6 +9,7 @@ _COMMANDS = {
     "demo": "Train, publish, serve and ask on a local cluster.",
     "explain": "Say why a resource is in the state that it is in.",
     "simulate": "Replay a trace through Oarlock's scheduler and its peers' policies.",
+    "top": "Show GPUs, queues, jobs and serving pools, live.",
 }
 
 
