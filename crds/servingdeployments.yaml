@@ -58,6 +58,19 @@ spec:
                       give as `model`. Defaults to ORG/REPO for Hugging Face, and otherwise to the deployment''s name.'}
                   variantOf: {maxLength: 200, pattern: '^[A-Za-z0-9][-A-Za-z0-9._/:]*$', type: string, description: 'The catalog''s
                       `baseModel`, where `uri` is a copy of it under another name, such as a quantized one.'}
+                  cache:
+                    description: With it, a node downloads the model once. Without it, each pod does.
+                    properties:
+                      hostPath: {maxLength: 512, pattern: '^(/[-_A-Za-z0-9][-._A-Za-z0-9]*)+$', type: string, description: 'A
+                          folder on each node. Each namespace gets its own folder in it, and must allow hostPath volumes.'}
+                      claimName: {maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$',
+                        type: string, description: 'A claim that every engine''s node can mount. If its volume is a hostPath,
+                          each node has its own cache.'}
+                      maxGibibytes: {default: 500, description: 'Beyond this, the models that were used longest ago, and aren''t
+                          in use, are removed.', minimum: 1, type: integer}
+                    type: object
+                    x-kubernetes-validations:
+                    - {message: give either hostPath or claimName, rule: has(self.hostPath) != has(self.claimName)}
                 required: [uri]
                 type: object
               args:
@@ -69,6 +82,8 @@ spec:
                   - {message: 'write a flag and its value as two items, or as --flag=value', rule: '!self.matches(''^--[-a-z0-9_.]{1,80}
                       '')'}
                   - {message: 'Oarlock sets this flag; see model.uri, model.name and apiKeySecretRef', rule: '!self.matches(''^--(host|port|uds|api.key|model|served.model.name)(=|$)'')'}
+                  - {message: 'Oarlock sets this flag from nodesPerReplica, and needs vLLM''s statistics to tell when an engine
+                      is stuck', rule: '!self.matches(''^--(nnodes|node.rank|master.addr|headless|disable.log.stats)(=|$)'')'}
                 maxItems: 128
                 type: array
               prefill:
@@ -81,6 +96,8 @@ spec:
                       min: {default: 1, description: How many replicas run., maximum: 1000, minimum: 1, type: integer}
                     type: object
                     default: {min: 1}
+                  nodesPerReplica: {default: 1, description: 'How many pods one engine spans. They are scheduled, and restarted,
+                      together.', maximum: 64, minimum: 1, type: integer}
                   args:
                     description: Arguments of `vllm serve` for this pool, after those of `spec.args`.
                     items:
@@ -90,6 +107,8 @@ spec:
                       - {message: 'write a flag and its value as two items, or as --flag=value', rule: '!self.matches(''^--[-a-z0-9_.]{1,80}
                           '')'}
                       - {message: 'Oarlock sets this flag; see model.uri, model.name and apiKeySecretRef', rule: '!self.matches(''^--(host|port|uds|api.key|model|served.model.name)(=|$)'')'}
+                      - {message: 'Oarlock sets this flag from nodesPerReplica, and needs vLLM''s statistics to tell when
+                          an engine is stuck', rule: '!self.matches(''^--(nnodes|node.rank|master.addr|headless|disable.log.stats)(=|$)'')'}
                     maxItems: 128
                     type: array
                   template:
@@ -1939,6 +1958,8 @@ spec:
                       min: {default: 1, description: How many replicas run., maximum: 1000, minimum: 1, type: integer}
                     type: object
                     default: {min: 1}
+                  nodesPerReplica: {default: 1, description: 'How many pods one engine spans. They are scheduled, and restarted,
+                      together.', maximum: 64, minimum: 1, type: integer}
                   args:
                     description: Arguments of `vllm serve` for this pool, after those of `spec.args`.
                     items:
@@ -1948,6 +1969,8 @@ spec:
                       - {message: 'write a flag and its value as two items, or as --flag=value', rule: '!self.matches(''^--[-a-z0-9_.]{1,80}
                           '')'}
                       - {message: 'Oarlock sets this flag; see model.uri, model.name and apiKeySecretRef', rule: '!self.matches(''^--(host|port|uds|api.key|model|served.model.name)(=|$)'')'}
+                      - {message: 'Oarlock sets this flag from nodesPerReplica, and needs vLLM''s statistics to tell when
+                          an engine is stuck', rule: '!self.matches(''^--(nnodes|node.rank|master.addr|headless|disable.log.stats)(=|$)'')'}
                     maxItems: 128
                     type: array
                   template:
@@ -3790,6 +3813,7 @@ spec:
                 type: object
                 default:
                   replicas: {min: 1}
+                  nodesPerReplica: 1
               adapterCatalog: {maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$',
                 type: string, description: 'An AdapterCatalog in this namespace, whose adapters requests can give as `model`.'}
               router:
@@ -5634,6 +5658,21 @@ spec:
                               required: [name]
                 type: object
                 default: {replicas: 2}
+              rollout:
+                description: Bounds on each pool while engines are replaced.
+                properties:
+                  maxSurge: {default: 25%, description: How many replicas may run beyond the pool's size., maxLength: 4, minimum: 0,
+                    pattern: '^(100|[1-9]?[0-9])%$', x-kubernetes-int-or-string: true}
+                  maxUnavailable: {maxLength: 4, minimum: 0, pattern: '^(100|[1-9]?[0-9])%$', x-kubernetes-int-or-string: true,
+                    description: 'How many may be missing, when there is no room to surge or a node is drained. By default
+                      25%, but never the last decode engine.'}
+                type: object
+                x-kubernetes-validations:
+                - {fieldPath: .maxUnavailable, message: maxSurge and maxUnavailable can't both be 0, rule: '!(string(self.maxSurge)
+                    in [''0'', ''0%''] && has(self.maxUnavailable) && string(self.maxUnavailable) in [''0'', ''0%''])'}
+                default: {maxSurge: 25%}
+              stuckAfterSeconds: {default: 60, description: An engine that has work and takes no step for this long is restarted.,
+                maximum: 3600, minimum: 8, type: integer}
               apiKeySecretRef:
                 description: A Secret each of whose values is an API key. By default, NAME-api-key is generated.
                 properties:
@@ -5644,7 +5683,8 @@ spec:
               queue: {maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$', type: string,
                 description: The Queue whose quota the engines count against.}
               topology:
-                description: How close together the first prefill and decode engines run.
+                description: How close together a replica's pods run, and the first prefill and decode. Later replicas prefer
+                  to be near.
                 properties:
                   required: {maxLength: 317, pattern: '^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$',
                     type: string, description: All pods run on nodes that have one value of this label.}
@@ -5681,6 +5721,15 @@ spec:
                 x-kubernetes-list-type: map
               revision: {type: string, description: Names the engines that the spec asks for. It changes with anything that
                   needs new pods.}
+              stableRevision: {type: string, description: The last revision that was rolled out. It is kept at full strength
+                  until a newer one works.}
+              model:
+                description: The model's commit.
+                properties:
+                  uri: {description: As in the spec., type: string}
+                  commit: {description: What every engine downloads., type: string}
+                required: [uri, commit]
+                type: object
               url: {type: string, description: The base URL for OpenAI clients inside the cluster.}
               apiKeySecret: {type: string, description: The Secret that holds the API keys.}
               prefill:

@@ -7,13 +7,15 @@ credentials. Credentials are never guessed: without any, opening fails instead o
 
 from __future__ import annotations
 
+import errno
 import os
+import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from obstore.exceptions import AlreadyExistsError, BaseError, NotFoundError
 from obstore.store import LocalStore, S3Store
@@ -29,6 +31,29 @@ class StorageError(Exception):
 
 class ObjectNotFound(StorageError):
     pass
+
+
+class Found(NamedTuple):
+    key: str
+    size: int
+    modified: datetime
+    version: str
+    """Changes when the object does."""
+
+
+class Objects(Protocol):
+    """What an adapter catalog needs of a `Location`, and so what a tunnel to one has to carry."""
+
+    uri: str
+
+    def read(self, key: str) -> bytes: ...
+    def download(self, key: str, target: Path) -> None: ...
+    def write(self, key: str, data: bytes | Path) -> None: ...
+    def create(self, key: str, data: bytes) -> bool: ...
+    def delete(self, key: str) -> None: ...
+    def delete_folder(self, folder: str) -> None: ...
+    def drop_if_empty(self, folder: str) -> None: ...
+    def walk(self, folder: str) -> Iterator[Found]: ...
 
 
 class Location:
@@ -71,14 +96,7 @@ class Location:
             return self._store.head(self._key(key))["size"]
 
     def download(self, key: str, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.part")
-        try:
-            with partial.open("wb") as file:
-                file.writelines(self.stream(key))
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        save(self.stream(key), target)
 
     def write(self, key: str, data: bytes | memoryview | Path) -> None:
         with self._writing(key):
@@ -97,12 +115,37 @@ class Location:
         with suppress(ObjectNotFound), self._errors(key):
             self._store.delete(self._key(key))
 
-    def keys(self, folder: str = "") -> Iterator[str]:
-        """Every key beneath a folder, relative to the root, in no order."""
+    def delete_folder(self, folder: str) -> None:
+        """With all that is in it, including what killed writers left half written on a volume."""
+        if self.path is None:
+            for key in [*self.keys(folder)]:
+                self.delete(key)
+            return
+        with suppress(ObjectNotFound), self._errors(folder):
+            shutil.rmtree(Path("/", self._key(folder)), onerror=_raise_unless_raced)
+
+    def drop_if_empty(self, folder: str) -> None:
+        """A write beneath the folder that races with this may fail with `ObjectNotFound`."""
+        if self.path is not None:
+            with suppress(OSError):
+                Path("/", self._key(folder)).rmdir()
+
+    def walk(self, folder: str = "") -> Iterator[Found]:
+        """Every object beneath a folder, with its key relative to the root, in no order."""
         with self._errors(folder):
             for batch in self._store.list(self._key(folder) or None, chunk_size=1000):
                 for entry in batch:
-                    yield entry["path"].removeprefix(self._prefix)
+                    key = entry["path"].removeprefix(self._prefix)
+                    yield Found(
+                        key, entry["size"], entry["last_modified"], entry["e_tag"] or str(entry["last_modified"])
+                    )
+
+    def keys(self, folder: str = "") -> Iterator[str]:
+        return (found.key for found in self.walk(folder))
+
+    def versions(self) -> dict[str, str]:
+        """Every key, with a tag that changes when its object does."""
+        return {found.key: found.version for found in self.walk()}
 
     def folders(self, folder: str = "") -> list[str]:
         """The names of the folders directly beneath a folder."""
@@ -143,10 +186,27 @@ class Location:
             raise StorageError(f"can't reach {where}: {cause}") from None
 
 
+def save(chunks: Iterator[bytes], target: Path) -> None:
+    """`target` appears only once it is whole."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.part")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(chunks)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def open_file(uri: str, *, role: str = "", environ: Mapping[str, str] = os.environ) -> tuple[Location, str]:
     """The location and key of a single file."""
     folder, _, name = uri.rpartition("/")
     return Location(folder or ("/" if uri.startswith("/") else "."), role=role, environ=environ), name
+
+
+def _raise_unless_raced(_call: object, _path: str, failure: tuple[object, BaseException, object]) -> None:
+    if getattr(failure[1], "errno", None) not in (errno.ENOENT, errno.ENOTEMPTY):
+        raise failure[1]
 
 
 def _sync(path: Path) -> None:

@@ -16,7 +16,7 @@ rules:
     verbs: [get, list, watch]
   - {apiGroups: [oarlock.dev], resources: [queues/status], verbs: [patch]}
   - {apiGroups: [""], resources: [pods, nodes, persistentvolumes, persistentvolumeclaims, services], verbs: [list, watch]}
-  - {apiGroups: [apps], resources: [deployments], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [deployments, controllerrevisions], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, csinodes], verbs: [list, watch]}
@@ -44,6 +44,7 @@ rules:
   - apiGroups: [oarlock.dev]
     resources: [trainingjobs/status, servingdeployments/status, adaptercatalogs/status]
     verbs: [patch]
+  - {apiGroups: [oarlock.dev], resources: [trainingjobs], verbs: [delete]}  # for ttlSecondsAfterFinished
   - {apiGroups: [""], resources: [pods], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
@@ -53,6 +54,7 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [services], verbs: [create, update]}
   - {apiGroups: [apps], resources: [deployments], verbs: [create, update]}
+  - {apiGroups: [apps], resources: [controllerrevisions], verbs: [create, delete]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, update]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [create, update, delete]}
 {{- range $namespace := .Values.watchedNamespaces | default (list "") }}

@@ -26,6 +26,7 @@ def kind_of(resource: type[Resource]) -> Kind:
 
 
 CONFIG_MAP = Kind("v1", "ConfigMap", "configmaps")
+CONTROLLER_REVISION = Kind("apps/v1", "ControllerRevision", "controllerrevisions")
 CSI_NODE = Kind("storage.k8s.io/v1", "CSINode", "csinodes")
 DEPLOYMENT = Kind("apps/v1", "Deployment", "deployments")
 DISRUPTION_BUDGET = Kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
