@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -32,8 +34,36 @@ def fetch_model(
     else:
         folder = _fetch_from_storage(uri, cache, role, env)
     if not any(folder.glob("*.safetensors")):
-        raise ModelError(f"{uri} holds no .safetensors weights (pickled .bin and .pt weights are not loaded)")
+        raise _no_weights(uri)
     return folder
+
+
+def commit_of(uri: str, *, role: str = "MODEL", env: Mapping[str, str] = os.environ) -> str:
+    """The commit that an hf:// address stands for now."""
+    from huggingface_hub import HfApi
+
+    repository, revision = split_hub_uri(uri)
+    with hub_errors(uri):
+        info = HfApi(token=hub_token(role, env)).model_info(repository, revision=revision, timeout=30)
+    if not any(file.rfilename.endswith(".safetensors") for file in info.siblings or ()):
+        raise _no_weights(uri)
+    return str(info.sha)
+
+
+def version_of(uri: str, *, role: str = "MODEL", env: Mapping[str, str] = os.environ) -> str:
+    """A text that changes whenever the files at an hf:// or s3:// address do. A commit is taken at its word."""
+    if uri.startswith("hf://"):
+        repository, revision = split_hub_uri(uri)
+        return uri if is_commit(revision) else f"hf://{repository}@{commit_of(uri, role=role, env=env)}"
+    try:
+        versions = Location(uri, role=role, environ=env).versions()
+    except StorageError as error:
+        raise ModelError(str(error)) from None
+    return json.dumps([uri, {key: tag for key, tag in versions.items() if _is_wanted(key)}], sort_keys=True)
+
+
+def is_commit(revision: str | None) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision or "") is not None
 
 
 def hub_token(role: str, env: Mapping[str, str] = os.environ) -> str | None:
@@ -89,7 +119,7 @@ def _fetch_from_storage(uri: str, cache: Path | None, role: str, env: Mapping[st
             return location.path
         root = cache or Path(env.get("HF_HOME", "~/.cache/huggingface")).expanduser()
         folder = root / "s3" / uri.removeprefix("s3://")
-        keys = [key for key in location.keys() if _matches(key, _WANTED) and not _matches(key, _UNWANTED)]  # noqa: SIM118
+        keys = [key for key in location.keys() if _is_wanted(key)]  # noqa: SIM118
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda key: location.download(key, folder / key), keys))
     except StorageError as error:
@@ -97,5 +127,9 @@ def _fetch_from_storage(uri: str, cache: Path | None, role: str, env: Mapping[st
     return folder
 
 
-def _matches(key: str, patterns: list[str]) -> bool:
-    return any(fnmatch(key, pattern) for pattern in patterns)
+def _is_wanted(key: str) -> bool:
+    return any(fnmatch(key, each) for each in _WANTED) and not any(fnmatch(key, each) for each in _UNWANTED)
+
+
+def _no_weights(uri: str) -> ModelError:
+    return ModelError(f"{uri} holds no .safetensors weights (pickled .bin and .pt weights are not loaded)")

@@ -17,7 +17,7 @@ def grant(pod_spec: Json, container: Json, role: str, place: Storage | ModelSour
     uri = place.uri
     if claim := claim_of(uri):
         mount_path = f"/mnt/oarlock/{role.lower()}"
-        mount = {"name": _volume_for(pod_spec, claim), "mountPath": mount_path, "readOnly": not write}
+        mount = {"name": volume_for(pod_spec, claim), "mountPath": mount_path, "readOnly": not write}
         container.setdefault("volumeMounts", []).append(mount)
         uri = mount_path + uri.removeprefix(f"pvc://{claim}")
     # Kubernetes would expand $(NAME) in a value.
@@ -36,7 +36,7 @@ def claim_of(uri: str) -> str | None:
     return uri.removeprefix("pvc://").partition("/")[0] if uri.startswith("pvc://") else None
 
 
-def _volume_for(pod_spec: Json, claim: str) -> str:
+def volume_for(pod_spec: Json, claim: str) -> str:
     """A pod that lists one claim as two volumes can hang while mounting, so a claim's volume is shared."""
     volumes = pod_spec.setdefault("volumes", [])
     for volume in volumes:

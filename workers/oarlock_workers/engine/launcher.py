@@ -1,4 +1,4 @@
-"""Runs vLLM and, if it fails, leaves the cause as the container's termination message.
+"""Runs vLLM, joined to the other nodes of its replica, and leaves the cause of a crash as the termination message.
 
 vLLM's last lines only say "see root cause above", and Kubernetes keeps too little of the log to reach it. This file is
 copied into the pod and runs on the vLLM image's Python, so it imports nothing but the standard library.
@@ -8,20 +8,75 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import importlib.util
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+NODES_VARIABLE = "OARLOCK_NODES"
+RANK_VARIABLE = "OARLOCK_NODE_RANK"
+RAY_GPUS_VARIABLE = "OARLOCK_RAY_GPUS"
+"""Set only where the replica runs on Ray."""
+
+_RAY_PORT = 6379
+_AWAIT_RAY_NODES = """
+import ray, sys, time
+ray.init(sys.argv[1], logging_level="error")
+while sum(node["Alive"] for node in ray.nodes()) < int(sys.argv[2]):
+    time.sleep(0.5)
+"""
 _ERROR_LINE = re.compile(r"(?:^|[\])] )((?:[\w.]*(?:Error|Exception)|[\w .]+: error): .+)")
 _EXPLANATION = re.compile(r"(?:^|[\])] ) +(?:Value error|Assertion failed), (.+?)(?: \[type=.*)?$")
 _ONLY_A_CONSEQUENCE = re.compile(r"root cause|EngineDeadError|Engine ?[Cc]ore initialization failed")
 _RECENT_SECONDS = 60
 _MAX_LINE_BYTES = 1 << 16
+
+
+def place_in_replica(environ: Mapping[str, str]) -> tuple[list[str], int]:
+    """The DNS names of the replica's pods, the leader's first, and this pod's index. No names for a single pod."""
+    return environ.get(NODES_VARIABLE, "").split(), int(environ.get(RANK_VARIABLE, "0"))
+
+
+def joined(command: list[str], environ: Mapping[str, str]) -> list[str]:
+    """What this node runs, once the leader has an address."""
+    nodes, rank = place_in_replica(environ)
+    if not nodes:
+        return command
+    own = environ["VLLM_HOST_IP"]
+    leader = _until("the leader's address", lambda: socket.getaddrinfo(nodes[0], None)[0][4][0]) if rank else own
+    if not environ.get(RAY_GPUS_VARIABLE):
+        place = [f"--nnodes={len(nodes)}", f"--node-rank={rank}", f"--master-addr={leader}"]
+        return [*command, *place, *(["--headless"] if rank else [])]
+
+    if importlib.util.find_spec("ray") is None:
+        sys.exit(
+            "the image has no Ray: install it, or leave out --distributed-executor-backend for vLLM's own launcher"
+        )
+    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats", f"--node-ip-address={own}"]
+    start.append(f"--num-gpus={environ[RAY_GPUS_VARIABLE]}")
+    address = f"[{leader}]:{_RAY_PORT}" if ":" in str(leader) else f"{leader}:{_RAY_PORT}"
+    if rank:
+        _until("Ray's head", lambda: socket.create_connection((str(leader), _RAY_PORT), timeout=5).close())
+        return [*start, "--block", f"--address={address}"]
+    subprocess.run([*start, "--head", f"--port={_RAY_PORT}", "--include-dashboard=false"], check=True)
+    subprocess.run([sys.executable, "-c", _AWAIT_RAY_NODES, address, str(len(nodes))], check=True)
+    return ["env", f"RAY_ADDRESS={address}", *command]
+
+
+def _until(what: str, attempt: Callable[[], object]) -> object:
+    print(f"Waiting for {what}", flush=True)
+    while True:
+        try:
+            return attempt()
+        except OSError:
+            time.sleep(0.5)
 
 
 def error_in(line: str) -> str | None:
@@ -60,4 +115,5 @@ def run(command: list[str], message_file: Path) -> int:
 
 
 if __name__ == "__main__":
-    os._exit(run(sys.argv[1:], Path("/dev/termination-log")))
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # Process 1 would ignore it while it waits for its peers.
+    os._exit(run(joined(sys.argv[1:], os.environ), Path("/dev/termination-log")))

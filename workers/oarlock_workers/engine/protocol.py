@@ -6,6 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from oarlock_workers.engine.load import EngineLoad
+
 ROUTER_PORT = 8000
 ROUTER_METRICS_PORT = 9090
 SIDECAR_PORT = 8000
@@ -17,10 +19,15 @@ STATE_PATH = "/oarlock/state"
 """Streams an `EngineState` as a line of JSON on each change, and at least once in `HEARTBEAT_SECONDS`."""
 LOAD_PATH = "/oarlock/load"
 """Loads the adapter that `ADAPTER_HEADER` names, ahead of a request for it."""
+DETOKENIZE_PATH = "/detokenize"
+"""vLLM's own. A router needs it to resume a stream."""
 HEARTBEAT_SECONDS = 1.0
 
 ADAPTER_HEADER = "X-Oarlock-Adapter"
 """The digest that a request needs. The sidecar loads it, and keeps it until the request ends."""
+KEEP_HEADER = "X-Oarlock-Keep"
+"""On a load: the adapter is pinned, so for `KEEP_SECONDS` every other is evicted before it."""
+KEEP_SECONDS = 30
 FRESH_FOR_HEADER = "X-Oarlock-Fresh-For"
 """Seconds after which the request's KV transfer parameters must not be given to vLLM any more."""
 ELAPSED_HEADER = "X-Oarlock-Elapsed"
@@ -45,4 +52,5 @@ class EngineState(EngineIdentity):
     ready: bool
     requests: int
     """In flight, from all routers."""
+    load: EngineLoad = EngineLoad()
     adapters: frozenset[str]

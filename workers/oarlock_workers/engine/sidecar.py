@@ -11,14 +11,17 @@ import asyncio
 import logging
 import re
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 import aiohttp
 from aiohttp import web
 from prometheus_client import generate_latest
 
 from oarlock_workers.adapters.records import DIGEST_PATTERN
-from oarlock_workers.engine import protocol
+from oarlock_workers.engine import ledger, protocol
+from oarlock_workers.engine.load import EngineLoad
+from oarlock_workers.engine.progress import Progress
 from oarlock_workers.engine.protocol import EngineIdentity, EngineState
 from oarlock_workers.engine.shelf import Shelf
 from oarlock_workers.engine.vllm import Vllm
@@ -31,8 +34,13 @@ _SIGNAL_SKEW_SECONDS = 10
 
 
 class Sidecar:
-    def __init__(self, identity: EngineIdentity, vllm: Vllm, shelf: Shelf | None, tokens: KeyRing) -> None:
+    def __init__(
+        self, identity: EngineIdentity, vllm: Vllm, shelf: Shelf | None, tokens: KeyRing, stuck_seconds: float = 60
+    ) -> None:
         self._identity, self._vllm, self._shelf, self._tokens = identity, vllm, shelf, tokens
+        self._progress = Progress(vllm, identity.model, stuck_seconds)
+        self._connections: set[asyncio.Transport | None] = set()  # of the requests in flight
+        self._ledger = ledger.Ledger()
         self._healthy = False
         self._in_flight = InFlight()
         self._changed = asyncio.Event()
@@ -45,6 +53,8 @@ class Sidecar:
         app.add_routes(
             [
                 *(web.post(path, self._infer) for path in protocol.INFERENCE_PATHS),
+                web.post(protocol.DETOKENIZE_PATH, self._infer),
+                web.get(ledger.PATH, self._stream_ledger),
                 web.post(protocol.LOAD_PATH, self._load),
                 web.get(protocol.STATE_PATH, self._stream_state),
                 web.get("/health", self._health),
@@ -55,15 +65,36 @@ class Sidecar:
         return app
 
     async def watch_engine(self) -> None:
-        while True:
-            healthy = await self._vllm.is_healthy()
-            if healthy != self._healthy:
-                log.info("vLLM is %s", "healthy" if healthy else "not answering")
-                self._healthy = healthy
-                if self._shelf:
-                    self._shelf.engine_restarted()
-                self._announce()
-            await asyncio.sleep(protocol.HEARTBEAT_SECONDS if healthy else _STARTING_POLL_SECONDS)
+        with closing(self._progress):
+            while True:
+                await self._check_engine()
+                await asyncio.sleep(protocol.HEARTBEAT_SECONDS if self._healthy else _STARTING_POLL_SECONDS)
+
+    async def _check_engine(self) -> None:
+        """While /health fails, the kubelet's liveness probe counts down to a restart of vLLM."""
+        answers = await self._vllm.is_healthy()
+        if answers or self._in_flight.count:
+            await self._progress.look(busy=self._in_flight.count > 0)
+        stuck = self._progress.stuck
+        if (healthy := answers and not stuck) != self._healthy:
+            log.info("vLLM is %s", "healthy" if healthy else "stuck" if stuck else "not answering")
+            self._healthy = healthy
+            self._ledger.forget_past()
+            if self._shelf:
+                self._shelf.engine_restarted()
+            self._announce()
+        if stuck:
+            for connection in filter(None, [*self._connections]):
+                connection.abort()  # Routers take these requests elsewhere.
+
+    @contextmanager
+    def _serving(self, request: web.Request) -> Iterator[None]:
+        self._progress.expect_work()
+        self._connections.add(connection := request.transport)
+        try:
+            yield
+        finally:
+            self._connections.discard(connection)
 
     async def drain(self, seconds: float, linger_seconds: float) -> None:
         """`linger_seconds` leaves decode engines the time to pull what a prefill engine computed last."""
@@ -94,6 +125,7 @@ class Sidecar:
                     **self._identity.model_dump(),
                     ready=self._ready,
                     requests=self._in_flight.count,
+                    load=EngineLoad.of(self._progress.metrics),
                     adapters=self._shelf.registered if self._shelf else frozenset(),
                 )
                 await response.write(state.model_dump_json().encode() + b"\n")
@@ -101,6 +133,10 @@ class Sidecar:
                     async with asyncio.timeout(protocol.HEARTBEAT_SECONDS):
                         await changed.wait()
         return response
+
+    async def _stream_ledger(self, request: web.Request) -> web.StreamResponse:
+        self._tokens.identify(request)
+        return await self._ledger.stream(request)
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response(status=200 if self._healthy else 503)
@@ -139,7 +175,7 @@ class Sidecar:
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         started = time.monotonic()
         self._admit(request)
-        with self._in_flight.one():
+        with self._in_flight.one(), self._serving(request), self._ledger.entry(request):
             body = await request.read()
             if protocol.ADAPTER_HEADER not in request.headers:
                 return await _relay(request, await self._send(request, body, started), started)
@@ -176,6 +212,7 @@ async def _relay(request: web.Request, reply: aiohttp.ClientResponse, started: f
             await response.prepare(request)
             while chunk := await reply.content.readany():
                 await response.write(chunk)
+                ledger.first_token(request)
             await response.write_eof()
         except (aiohttp.ClientError, ConnectionError):
             if request.transport:

@@ -37,8 +37,15 @@ def kv_lease_seconds(arguments: list[str]) -> int:
     return int(stated[1]) if stated else _VLLM_KV_LEASE_SECONDS
 
 
-def vllm_arguments(deployment: ServingDeployment, pool: str, catalog: AdapterCatalog | None, gpus: int) -> list[str]:
-    theirs = users_arguments(deployment, pool)
+def runs_on_ray(arguments: list[str]) -> bool:
+    return _value_of(arguments, "--distributed-executor-backend") == "ray"
+
+
+def vllm_arguments(
+    deployment: ServingDeployment, pool: str, catalog: AdapterCatalog | None, gpus: int, *, leader: bool
+) -> list[str]:
+    """`gpus` is of one pod. The launcher adds the flags that tell a replica's nodes apart."""
+    theirs, nodes = users_arguments(deployment, pool), deployment.pools[pool].nodes_per_replica
     defaults: dict[str, str | None] = {
         "--host": "127.0.0.1",
         "--port": str(VLLM_PORT),
@@ -47,8 +54,14 @@ def vllm_arguments(deployment: ServingDeployment, pool: str, catalog: AdapterCat
         # Otherwise an image_url in a prompt makes the engine fetch from any address inside the cluster.
         "--allowed-media-domains": "none.invalid",
     }
-    if gpus > 1 and gpus_asked_for(theirs) is None:
-        defaults["--tensor-parallel-size"] = str(gpus)
+    if gpus * nodes > 1 and gpus_asked_for(theirs) is None:
+        # Between nodes a pipeline needs the least bandwidth, but NIXL can't deliver KV to one.
+        stages = 1 if deployment.spec.prefill and pool == "decode" else nodes
+        defaults |= {"--tensor-parallel-size": str(gpus * nodes // stages), "--pipeline-parallel-size": str(stages)}
+    if nodes > 1:
+        defaults["--distributed-executor-backend"] = "mp"
+    if catalog and leader:
+        defaults["--api-server-count"] = "1"  # With several, as data parallelism starts, vLLM loads no adapter.
     if deployment.spec.prefill:
         transfer = {
             "kv_connector": "NixlConnector",

@@ -5,69 +5,92 @@ import time
 
 from oarlock.api.catalog import AdapterCatalog
 from oarlock.api.serving import ServingDeployment
-from oarlock.controllers.causes import cause_of
-from oarlock.controllers.ownership import owned
-from oarlock.controllers.pod import Pod, Problem
+from oarlock.controllers.ownership import OWNER_LABEL, owned
+from oarlock.controllers.pod import Problem
 from oarlock.controllers.runtime import Context, Controller
 from oarlock.controllers.serving import front, names
-from oarlock.controllers.serving.conditions import Observation
-from oarlock.controllers.serving.engine_pods import revision_of
-from oarlock.controllers.serving.engines import Engines, slot_of
+from oarlock.controllers.serving.conditions import COMPLETE, Observation
+from oarlock.controllers.serving.engines import Engines, pool_bounds
+from oarlock.controllers.serving.pinning import pinned_model
+from oarlock.controllers.serving.replicas import is_draining, pod_groups
+from oarlock.controllers.serving.revisions import Revision
 from oarlock.kube.client import ApiError
-from oarlock.kube.kinds import DEPLOYMENT, NETWORK_POLICY, SECRET, SERVICE
+from oarlock.kube.kinds import CONTROLLER_REVISION, DEPLOYMENT, DISRUPTION_BUDGET, NETWORK_POLICY, SECRET, SERVICE, Json
 
 _LOOK_AGAIN_SECONDS = 5
 _SECRET_SECONDS = 60
-_MAX_DIAGNOSED = 8
-_ON_ITS_WAY = ("Binding", "WaitingForPods")
+_REFUSED = "Refused"
 
 
 class ServingController(Controller[ServingDeployment]):
     resource = ServingDeployment
-    owns = (DEPLOYMENT, NETWORK_POLICY, SERVICE)
+    owns = (CONTROLLER_REVISION, DEPLOYMENT, DISRUPTION_BUDGET, NETWORK_POLICY, SERVICE)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._secrets_made: dict[str, tuple[int, float]] = {}  # by uid: for which generation, and when
         context.resources.cache(AdapterCatalog).listen(self._catalog_changed)
+        context.nodes.listen(self._node_changed)
 
     def forget(self, resource: ServingDeployment) -> None:
         self._secrets_made.pop(resource.uid, None)
 
     async def reconcile(self, resource: ServingDeployment) -> None:
         context = self.context
-        catalog, problem = self._catalog_of(resource)
-        revision = None if problem else revision_of(resource, catalog, context.settings.images)
-        engines = Engines(context, resource, revision)
-        if revision:
-            problem = await self._ensure_front(resource, catalog)
-        if not problem or engines.pods():
-            await engines.apply()
+        stable = Revision.stable(context.children, resource)
+        try:
+            target, problem = await self._prepare(resource)
+        except ApiError:
+            Engines(context, resource, None, None)  # The scheduler must know the running gangs, come what may.
+            raise
+        engines = Engines(context, resource, target, stable)
+        failure = await engines.apply()
 
-        routers = [pod for pod in context.pods.of(resource) if pod.labels.get(names.COMPONENT_LABEL) == names.ROUTER]
         seen = Observation(
             resource,
-            revision.name if revision else resource.status.revision,
-            engines.pods(),
-            routers,
+            target.name if target else None,
+            pod_groups(context, resource),
+            [*engines.gangs.values()],
+            [pod for pod in context.pods.of(resource) if pod.labels.get(names.COMPONENT_LABEL) == names.ROUTER],
             context.children.get(resource, DEPLOYMENT, names.router_name(resource)),
-            problem or await self._problem(resource, engines, routers, revision.name if revision else None),
         )
-        findings = seen.findings()
+        findings = seen.findings(problem or failure or await seen.problem(context.pods))
+        proven = target if engines.plan.works and not seen.has_older and any(e.ready for e in seen.replicas) else None
+        if proven:
+            await proven.store(context.children, resource)
         await context.statuses.update(
             resource,
             findings,
             revision=seen.revision,
+            stable_revision=proven.name if proven else resource.status.stable_revision,
             url=front.url(resource),
             api_key_secret=names.api_key_secret(resource),
             prefill=seen.pool("prefill"),
             decode=seen.pool("decode"),
         )
-        settled = findings[-1].reason == "Complete"
+        if proven and stable and stable.name != proven.name:
+            await context.children.delete(resource, CONTROLLER_REVISION, f"{resource.name}-{stable.name}")
+        settled = findings[-1].reason == COMPLETE
         context.wake(resource, _SECRET_SECONDS if settled else _LOOK_AGAIN_SECONDS)  # Some causes show only in events.
 
+    async def _prepare(self, deployment: ServingDeployment) -> tuple[Revision | None, Problem | None]:
+        """The revision that the spec asks for. Until there is one, what runs goes on serving."""
+        model = await pinned_model(self.context, deployment)
+        catalog, problem = self._catalog_of(deployment)
+        problem = problem or await self._ensure_front(deployment, catalog)
+        if isinstance(model, Problem):
+            return None, model
+        if model is None or (problem and (problem.reason != _REFUSED or not pod_groups(self.context, deployment))):
+            return None, problem
+        return Revision.of(deployment, model, catalog, self.context.settings.images), problem
+
+    def _node_changed(self, before: Json | None, after: Json | None) -> None:
+        if before and after and is_draining(before) != is_draining(after):
+            for pod in self.context.pods.cache:
+                if pod.node == after["metadata"]["name"] and names.VLLM_LABEL in pod.labels:
+                    self.context.queue.add(pod.labels.get(OWNER_LABEL, ""))
+
     def _catalog_of(self, deployment: ServingDeployment) -> tuple[AdapterCatalog | None, Problem | None]:
-        """With a problem, nothing is changed: what runs goes on serving."""
         name = deployment.spec.adapter_catalog
         if name is None:
             return None, None
@@ -79,7 +102,7 @@ class ServingController(Controller[ServingDeployment]):
             hint = f"if it is a copy of that model, set model.variantOf to {base}"
             return None, Problem("CatalogMismatch", f"AdapterCatalog {name} is for {base}, not {model}; {hint}")
         # Engines are replaced also while a catalog that they have been using is checked again.
-        if not catalog.status.is_true("Ready") and not self.context.pods.of(deployment):
+        if not catalog.status.is_true("Ready") and not pod_groups(self.context, deployment):
             ready = catalog.status.condition("Ready")
             cause = f": {ready.message}" if ready else ""
             return None, Problem("CatalogNotReady", f"AdapterCatalog {name} is not Ready{cause}")
@@ -92,17 +115,24 @@ class ServingController(Controller[ServingDeployment]):
                     self.context.wake(deployment)
 
     async def _ensure_front(self, deployment: ServingDeployment, catalog: AdapterCatalog | None) -> Problem | None:
-        children, images = self.context.children, self.context.settings.images
+        children, settings = self.context.children, self.context.settings
         try:
             await self._ensure_secrets(deployment)
-            await children.ensure(deployment, NETWORK_POLICY, front.network_policy(deployment))
+            await children.ensure(deployment, NETWORK_POLICY, front.network_policy(deployment, settings.namespace))
             await children.ensure(deployment, SERVICE, front.engines_service(deployment))
             await children.ensure(deployment, SERVICE, front.service(deployment))
-            await children.ensure(deployment, DEPLOYMENT, front.routers(deployment, catalog, images))
+            await children.ensure(deployment, DEPLOYMENT, front.routers(deployment, catalog, settings.images))
+            await children.ensure(deployment, DISRUPTION_BUDGET, front.router_budget(deployment))
+            for pool, bounds in pool_bounds(deployment).items():
+                await children.ensure(deployment, DISRUPTION_BUDGET, front.pool_budget(deployment, pool, bounds))
+            if deployment.spec.prefill is None:
+                await children.delete(deployment, DISRUPTION_BUDGET, f"{deployment.name}-prefill")
+            if any(pool.nodes_per_replica > 1 for pool in deployment.pools.values()):
+                await children.ensure(deployment, SERVICE, front.nodes_service(deployment))
         except ApiError as error:
             if not error.is_refusal or "has been modified" in error.message:
                 raise
-            return Problem("NameTaken" if error.status == 409 else "Refused", error.message)
+            return Problem("NameTaken" if error.status == 409 else _REFUSED, error.message)
         return None
 
     async def _ensure_secrets(self, deployment: ServingDeployment) -> None:
@@ -122,21 +152,3 @@ class ServingController(Controller[ServingDeployment]):
                 if error.status != 409 and not (error.status == 403 and deployment.status.is_true("Ready")):
                     raise
         self._secrets_made[deployment.uid] = (deployment.metadata.generation, time.monotonic())
-
-    async def _problem(
-        self, deployment: ServingDeployment, engines: Engines, routers: list[Pod], revision: str | None
-    ) -> Problem | None:
-        starting = [pod for pod in engines.pods() if pod.node and slot_of(pod).revision == revision] + routers
-        for pod in [pod for pod in starting if pod.active and not pod.ready][:_MAX_DIAGNOSED]:
-            if problem := await cause_of(self.context.pods, pod):
-                return problem
-        for gang in engines.gangs.values():
-            if gang.scheduled and not gang.scheduled.holds and gang.scheduled.reason not in _ON_ITS_WAY:
-                older = any(pod.active and slot_of(pod).revision != revision for pod in engines.pods())
-                hint = " The old engines serve meanwhile; deleting one makes room." if older else ""
-                return Problem(gang.scheduled.reason, gang.scheduled.message + ("" if gang.refusal else hint))
-        routing = self.context.children.get(deployment, DEPLOYMENT, names.router_name(deployment)) or {}
-        for condition in routing.get("status", {}).get("conditions", ()):
-            if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
-                return Problem("PodRefused", f"The API server refuses the router's pods: {condition['message']}")
-        return None

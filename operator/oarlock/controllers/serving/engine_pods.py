@@ -1,14 +1,12 @@
 """An engine's pod. The `vllm` container needs nothing of Oarlock's in its image, so any vLLM image will do."""
 
-from dataclasses import dataclass
-
 from oarlock.api.catalog import AdapterCatalog
 from oarlock.api.serving import ServingDeployment
+from oarlock.api.storage import ModelSource
 from oarlock.controllers.locations import claim_of, grant, grant_catalog
-from oarlock.controllers.serving import arguments, names
+from oarlock.controllers.serving import arguments, model_cache, names
 from oarlock.controllers.settings import Images
 from oarlock.controllers.templates import (
-    digest_of,
     helper_container,
     laid_over,
     mount_secret,
@@ -16,6 +14,7 @@ from oarlock.controllers.templates import (
     restricted_pod,
 )
 from oarlock.kube.kinds import Json
+from oarlock_workers.engine.launcher import RAY_GPUS_VARIABLE
 from oarlock_workers.engine.protocol import SIDECAR_PORT, EngineIdentity
 
 GPU = "nvidia.com/gpu"
@@ -23,34 +22,20 @@ GRACE_SECONDS = 600
 _SHUTDOWN_SECONDS = 15  # the end of the grace period, kept for vLLM's own exit
 _LOST_NODE_SECONDS = 60
 _SHARED = "/oarlock"
-_MODEL = f"{_SHARED}/model"
 
 
-@dataclass(frozen=True)
-class Revision:
-    """The pods of both pools, and a name that changes whenever one of them would."""
-
-    name: str
-    templates: dict[str, Json]
-
-    def pod(self, deployment: ServingDeployment, pool: str, index: int) -> Json:
-        template = self.templates[pool]
-        prefix = f"{deployment.name}-{pool}-{index}-"
-        return template | {"metadata": template["metadata"] | {"generateName": prefix}}
-
-
-def revision_of(deployment: ServingDeployment, catalog: AdapterCatalog | None, images: Images) -> Revision:
-    def templates(name: str) -> dict[str, Json]:
-        return {pool: _template(deployment, pool, name, catalog, images) for pool in deployment.pools}
-
-    name = digest_of(templates(""))
-    return Revision(name, templates(name))
-
-
-def _template(
-    deployment: ServingDeployment, pool: str, revision: str, catalog: AdapterCatalog | None, images: Images
+def engine_template(
+    deployment: ServingDeployment,
+    pool: str,
+    revision: str,
+    model: ModelSource,
+    catalog: AdapterCatalog | None,
+    images: Images,
+    *,
+    leader: bool,
 ) -> Json:
-    theirs = deployment.pools[pool].template or {}
+    """The `leader` is the pod that takes a replica's requests."""
+    theirs, nodes = deployment.pools[pool].template or {}, deployment.pools[pool].nodes_per_replica
     grace = theirs.get("spec", {}).get("terminationGracePeriodSeconds", GRACE_SECONDS)
     users_arguments = arguments.users_arguments(deployment, pool)
     identity = EngineIdentity(
@@ -60,10 +45,11 @@ def _template(
         catalog=catalog and catalog.spec.storage.uri,
         kv_lease_seconds=arguments.kv_lease_seconds(users_arguments),
     )
-    download = helper_container("download", images, "engine", "download", f"--link={_MODEL}")
-    sidecar = _sidecar(identity, images, max(grace - _SHUTDOWN_SECONDS, grace / 2))
+    download = helper_container("download", images, "engine", "download", f"--shared={_SHARED}")
+    download["env"].append({"name": "HF_HOME", "value": f"{_SHARED}/huggingface"})
+    sidecar = _sidecar(identity, images, max(grace - _SHUTDOWN_SECONDS, grace / 2), deployment.spec.stuck_after_seconds)
     vllm = _vllm(images, with_adapters=catalog is not None)
-    spec = restricted_pod() | {
+    spec: Json = restricted_pod() | {
         "initContainers": [download],
         "containers": [vllm, sidecar],
         "terminationGracePeriodSeconds": grace,
@@ -76,20 +62,30 @@ def _template(
     ]
     for container in (download, vllm, sidecar):
         container["volumeMounts"].append({"name": "oarlock", "mountPath": _SHARED, "readOnly": container is vllm})
-    download["env"].append({"name": "HF_HOME", "value": f"{_SHARED}/huggingface"})
     mount_secret(spec, sidecar, "tokens", names.token_secret(deployment))
-    grant(spec, download, "MODEL", deployment.spec.model)
-    if claim_of(deployment.spec.model.uri):
-        grant(spec, vllm, "MODEL", deployment.spec.model)
+    grant(spec, download, "MODEL", model)
+    if claim_of(model.uri):
+        grant(spec, vllm, "MODEL", model)
     if catalog:
         grant_catalog(spec, sidecar, catalog)
+    model_cache.attach(deployment, spec, theirs, images)
 
-    labels = names.selector(deployment, names.ENGINE) | {names.POOL_LABEL: pool, names.REVISION_LABEL: revision}
+    labels = names.every_vllm_pod(deployment) | {
+        names.COMPONENT_LABEL: names.ENGINE if leader else names.ENGINE_WORKER,
+        names.POOL_LABEL: pool,
+        names.REVISION_LABEL: revision,
+        names.NODES_LABEL: str(nodes),
+    }
     template = laid_over(spec, labels, theirs)
     template["spec"]["restartPolicy"] = "Always"
     vllm = template["spec"]["containers"][0]
-    gpus = _settle_gpus(vllm, arguments.gpus_asked_for(users_arguments) or 1)
-    vllm["args"] = ["vllm", "serve", _MODEL, *arguments.vllm_arguments(deployment, pool, catalog, gpus)]
+    gpus = _settle_gpus(vllm, max((arguments.gpus_asked_for(users_arguments) or 1) // nodes, 1))
+    flags = arguments.vllm_arguments(deployment, pool, catalog, gpus, leader=leader)
+    vllm["args"] = ["vllm", "serve", f"{_SHARED}/model", *flags]
+    if nodes > 1 and arguments.runs_on_ray(users_arguments):
+        vllm["env"].append({"name": RAY_GPUS_VARIABLE, "value": str(gpus)})
+    if not leader:  # The leader's probes speak for the whole replica.
+        del vllm["startupProbe"], vllm["livenessProbe"]
     return template
 
 
@@ -110,6 +106,7 @@ def _vllm(images: Images, *, with_adapters: bool) -> Json:
     variables = {
         "HOME": "/tmp",
         "USER": "oarlock",  # torch asks for a user name, and a stock image has none for our user id
+        "VLLM_CACHE_ROOT": f"{_SHARED}/compiled",
         "DO_NOT_TRACK": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "120",  # longer than the sidecar keeps a connection
@@ -124,20 +121,20 @@ def _vllm(images: Images, *, with_adapters: bool) -> Json:
     return container | {
         # Loading and compiling a large model can take most of an hour.
         "startupProbe": _probe(period=1, failures=3600),
-        "livenessProbe": _probe(period=10, failures=6),
+        "livenessProbe": _probe(period=5, failures=4) | {"terminationGracePeriodSeconds": 5},
         "lifecycle": {"preStop": {"httpGet": {"path": "/drained", "port": SIDECAR_PORT}}},
     }
 
 
-def _sidecar(identity: EngineIdentity, images: Images, drain_seconds: float) -> Json:
+def _sidecar(identity: EngineIdentity, images: Images, drain_seconds: float, stuck_seconds: int) -> Json:
     container = helper_container(
         "sidecar",
         images,
         "engine",
         "sidecar",
         f"--identity={identity.model_dump_json()}",
-        f"--model-link={_MODEL}",
-        f"--adapters={_SHARED}/adapters",
+        f"--shared={_SHARED}",
+        f"--stuck-seconds={stuck_seconds}",
         f"--drain-seconds={drain_seconds}",
     )
     return container | {

@@ -1,4 +1,4 @@
-"""What stands in front of the engines: the routers, the Services, and the policy that keeps everyone else out."""
+"""What stands in front of the engines: the routers, the Services, and the policies that protect them."""
 
 from oarlock.api.catalog import AdapterCatalog
 from oarlock.api.serving import ServingDeployment
@@ -6,6 +6,7 @@ from oarlock.controllers.locations import grant_catalog
 from oarlock.controllers.ownership import owner_labels
 from oarlock.controllers.serving import names
 from oarlock.controllers.serving.engine_pods import GRACE_SECONDS
+from oarlock.controllers.serving.rollout import Bounds
 from oarlock.controllers.settings import Images
 from oarlock.controllers.templates import helper_container, laid_over, mount_secret, restricted_pod
 from oarlock.kube.kinds import Json
@@ -26,24 +27,46 @@ def service(deployment: ServingDeployment) -> Json:
 
 def engines_service(deployment: ServingDeployment) -> Json:
     """Lists engines from the moment that they have an address, so DNS caches have caught up when they are ready."""
-    spec = {
-        "clusterIP": "None",
-        "publishNotReadyAddresses": True,
-        "selector": names.selector(deployment, names.ENGINE),
-        "ports": [{"name": "http", "port": SIDECAR_PORT}],
+    return _headless(names.engines_name(deployment), names.selector(deployment, names.ENGINE))
+
+
+def nodes_service(deployment: ServingDeployment) -> Json:
+    """Gives each pod of a replica a name by which the others find it."""
+    return _headless(names.nodes_name(deployment), names.every_vllm_pod(deployment))
+
+
+def _headless(name: str, selector: dict[str, str]) -> Json:
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+    return {"metadata": {"name": name}, "spec": spec | {"ports": [{"name": "http", "port": SIDECAR_PORT}]}}
+
+
+def network_policy(deployment: ServingDeployment, operator_namespace: str) -> Json:
+    """Engines reach each other on any port, since NIXL picks its own. The operator reads their metrics."""
+    engines = {"matchLabels": names.every_vllm_pod(deployment)}
+    routers = {"podSelector": {"matchLabels": names.selector(deployment, names.ROUTER)}}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
+        "podSelector": {"matchLabels": {"app.kubernetes.io/name": "oarlock", names.COMPONENT_LABEL: "operator"}},
     }
-    return {"metadata": {"name": names.engines_name(deployment)}, "spec": spec}
-
-
-def network_policy(deployment: ServingDeployment) -> Json:
-    """Engines reach each other on any port, since NIXL picks its own."""
-    engines, routers = ({"matchLabels": names.selector(deployment, each)} for each in (names.ENGINE, names.ROUTER))
-    ingress = [
-        {"from": [{"podSelector": engines}]},
-        {"from": [{"podSelector": routers}], "ports": [{"port": SIDECAR_PORT}]},
-    ]
+    ingress = [{"from": [{"podSelector": engines}]}, {"from": [routers, operator], "ports": [{"port": SIDECAR_PORT}]}]
     spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
     return {"metadata": {"name": names.engines_name(deployment)}, "spec": spec}
+
+
+def pool_budget(deployment: ServingDeployment, pool: str, bounds: Bounds) -> Json:
+    """Evicting any pod takes a whole replica down, so only as many pods may go as replicas may."""
+    pods = bounds.size * deployment.pools[pool].nodes_per_replica
+    selector = names.every_vllm_pod(deployment) | {names.POOL_LABEL: pool}
+    return _budget(f"{deployment.name}-{pool}", selector, {"minAvailable": max(pods - bounds.unavailable, 0)})
+
+
+def router_budget(deployment: ServingDeployment) -> Json:
+    return _budget(names.router_name(deployment), names.selector(deployment, names.ROUTER), {"maxUnavailable": 1})
+
+
+def _budget(name: str, selector: dict[str, str], bound: Json) -> Json:
+    spec = {"selector": {"matchLabels": selector}, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    return {"metadata": {"name": name}, "spec": spec | bound}
 
 
 def routers(deployment: ServingDeployment, catalog: AdapterCatalog | None, images: Images) -> Json:

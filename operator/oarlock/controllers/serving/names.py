@@ -7,11 +7,23 @@ from oarlock.controllers.ownership import OWNER_LABEL
 COMPONENT_LABEL = "app.kubernetes.io/component"
 POOL_LABEL = f"{GROUP}/pool"
 REVISION_LABEL = f"{GROUP}/revision"
-ENGINE, ROUTER = "engine", "router"
+REPLICA_LABEL = f"{GROUP}/replica"  # its number in the pool
+LEADER_LABEL = f"{GROUP}/leader"  # the name of the replica's first pod, which is new each time that it is started
+NODES_LABEL = f"{GROUP}/nodes"  # how many pods the replica has
+VLLM_LABEL = f"{GROUP}/vllm"  # on every pod of every replica
+ENGINE, ENGINE_WORKER, ROUTER, PIN = "engine", "engine-worker", "router", "pin"
 
 
 def selector(deployment: ServingDeployment, component: str) -> dict[str, str]:
     return {OWNER_LABEL: deployment.uid, COMPONENT_LABEL: component}
+
+
+def every_vllm_pod(deployment: ServingDeployment) -> dict[str, str]:
+    return {OWNER_LABEL: deployment.uid, VLLM_LABEL: "true"}
+
+
+def nodes_name(deployment: ServingDeployment) -> str:
+    return f"{deployment.name}-engine-nodes"
 
 
 def engines_name(deployment: ServingDeployment) -> str:
