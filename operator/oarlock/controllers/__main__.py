@@ -19,13 +19,19 @@ from oarlock.controllers.runtime import Context, Controller
 from oarlock.controllers.scheduling.controller import SchedulingController
 from oarlock.controllers.serving.controller import ServingController
 from oarlock.controllers.settings import SETTINGS_VARIABLE, Settings
+from oarlock.controllers.training.controller import TrainingController
 from oarlock.kube.client import Api
 from oarlock.kube.connection import Connection
 from oarlock.kube.lease import Lease, LeaseLostError
 
 log = logging.getLogger("oarlock")
 
-CONTROLLERS: tuple[type[Controller[Any]], ...] = (SchedulingController, CatalogController, ServingController)
+CONTROLLERS: tuple[type[Controller[Any]], ...] = (
+    SchedulingController,
+    CatalogController,
+    TrainingController,
+    ServingController,
+)
 
 LEADER = Gauge("oarlock_leader", "Whether this replica holds the lease.")
 

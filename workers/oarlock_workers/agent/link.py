@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from .protocol import SOCKET_VARIABLE, VERSION, Generation, Message, Notice, Phase, encode
+from .protocol import MAX_MESSAGE_CHARACTERS, SOCKET_VARIABLE, VERSION, Generation, Message, Notice, Phase, encode
 
 REPORT_SECONDS = 0.5
 
@@ -65,15 +65,15 @@ class Link:
 
     def failed(self, error: str) -> None:
         """Reports a failed collective, which aborts the generation on every rank. Call `join` next."""
-        self._send("failed", error=error[:2000])
+        self._send("failed", error=error[:MAX_MESSAGE_CHARACTERS])
 
     def warn(self, reason: str, message: str) -> None:
         """Shows trouble that doesn't stop training, such as a full disk, as an event on the job."""
-        self._send("warning", reason=reason, message=message[:1000])
+        self._send("warning", reason=reason, message=message[:MAX_MESSAGE_CHARACTERS])
 
     def fatal(self, reason: str, message: str) -> None:
         """Fails the job with no restart, for what would only fail again. Exit with an error next."""
-        self._send("fatal", reason=reason, message=message[:1000])
+        self._send("fatal", reason=reason, message=message[:MAX_MESSAGE_CHARACTERS])
 
     def saved(self, step: int) -> None:
         self._send("saved", step=step)

@@ -6,15 +6,24 @@ An agent always sends its whole state, never a change to it. So a new connection
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
 VERSION = 1
 SOCKET_VARIABLE = "OARLOCK_AGENT"
-MAX_LINE_BYTES = 1 << 20
+TOKEN_AUDIENCE = "oarlock.dev/coordinator"
+INVALID_COMMAND = 64  # the agent's exit code
+MAX_PROCESSES = 128
+MAX_MESSAGE_CHARACTERS = 2000
 
 Message = dict[str, Any]
+
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by peer|Dist(Network|Store)Error|nccl(Remote|System)Error|communicator was aborted|"
+    r"remote process exited|Watchdog caught collective operation timeout|gloo/transport|connectFullMesh failed"
+)
 
 
 class Notice(str, Enum):
@@ -54,6 +63,62 @@ class Generation:
     @property
     def leaving(self) -> bool:
         return self.rank >= self.world_size
+
+
+class Trouble(str, Enum):
+    EXIT = "exit"
+    OUT_OF_MEMORY = "oom"
+    STOPPED = "stopped"  # by SIGSTOP
+    FATAL = "fatal"  # known to recur
+    COLLECTIVE = "collective"  # the process lives, and the fault is probably another's
+
+
+@dataclass(frozen=True)
+class Failure:
+    trouble: Trouble
+    local_rank: int
+    message: str
+    exit_code: int | None = None  # 128 plus the number, for a signal
+    reason: str = ""
+    serial: int = 0  # tells a repeat from a state that is merely sent again
+
+    @property
+    def second_hand(self) -> bool:
+        """Whether it looks like the consequence of another rank's failure."""
+        exited = self.trouble is Trouble.EXIT and _LOST_PEER.search(self.message) is not None
+        return exited or self.trouble is Trouble.COLLECTIVE
+
+
+@dataclass(frozen=True)
+class WorkerState:
+    """A worker's processes, counted. `joined` and `stepping` are for those that use the library."""
+
+    generation: int = 0
+    alive: int = 0
+    joined: int = 0
+    stepping: int = 0
+    finished: int = 0
+    port: int = 0  # for the next generation's store
+    library: bool = False
+    saves: bool = False
+    terminating: bool = False
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A worker's heartbeat. The position is that of its rearmost process, and the means cover the newest steps."""
+
+    step: int
+    local_rank: int
+    phase: Phase
+    excused: bool  # some process is in a phase that may take any time
+    loss: float | None
+    step_seconds: float
+    step_samples: float
+    usual_busy_seconds: float  # the median of its processes; 0 if none had work
+    busy_seconds: float
+    busiest_rank: int
 
 
 def encode(kind: str, **fields: Any) -> bytes:
