@@ -1,6 +1,7 @@
 """A real router, real sidecars and a real catalog on loopback, in front of stand-in engines."""
 
 import asyncio
+import copy
 import json
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -18,10 +19,13 @@ from oarlock_workers.engine.vllm import Vllm
 from oarlock_workers.engine.web import KeyRing, listening
 from oarlock_workers.router import names
 from oarlock_workers.router.fleet import Fleet
-from oarlock_workers.router.server import Router, Settings
+from oarlock_workers.router.server import Router
+from oarlock_workers.router.settings import Settings
+from oarlock_workers.router.transcript import text_of
 from oarlock_workers.storage import Location
 from tests.adapters.folders import BASE, MODULES, peft_folder
-from tests.engine.stand_in import MODEL, StandIn, words
+from tests.engine.language import words
+from tests.engine.stand_in import MODEL, StandIn
 
 KEY = "a-key"
 PROMPT = "a secret question"
@@ -84,7 +88,7 @@ class Reply:
     @property
     def text(self):
         choices = [choice for document in self.documents for choice in document.get("choices", ())]
-        return "".join(each.get("text") or (each.get("delta") or each["message"])["content"] for each in choices)
+        return "".join(each["message"]["content"] if "message" in each else text_of(each) for each in choices)
 
     @property
     def error(self):
@@ -107,9 +111,10 @@ class Rig:
         folder = peft_folder(self.folder / "peft" / str(seed), seed)
         return self.catalog.publish(name, folder).revision, (folder / "adapter_model.safetensors").read_bytes()
 
-    async def engine(self, pool="decode", limits=None, tokens="tokens", **identity):
+    async def engine(self, pool="decode", limits=None, tokens="tokens", stand_in=None, **identity):
+        """`stand_in` holds the stand-in's arguments, such as its timing."""
         stack = await self._stack.enter_async_context(AsyncExitStack())
-        stand_in = await StandIn(self.fabric).start()
+        stand_in = await StandIn(self.fabric, **stand_in or {}).start()
         stack.push_async_callback(stand_in.kill)
         vllm = Vllm(f"http://127.0.0.1:{stand_in.port}")
         stack.push_async_callback(vllm.close)
@@ -125,11 +130,16 @@ class Rig:
         self.listed.add(address)
         return Pod(stand_in, sidecar, address, folder, stack)
 
-    async def start(self, engines=None, limits=None, silence_seconds=60, **settings):
+    async def start(self, engines=None, limits=None, silence_seconds=60, balancer=None, **settings):
         """Starts the router, and waits until it has `engines` engines; by default, all."""
-        self.fleet = Fleet(self._discover, KeyRing(self.folder / "tokens"), silence_seconds)
+        self.fleet = Fleet(self._discover, KeyRing(self.folder / "tokens"), silence_seconds, balancer)
         resolver = names.Names(Catalog(self.storage), limits or names.Limits(fresh_seconds=0, patience_seconds=60))
-        self.router = Router(Settings(MODEL, "here", **settings), KeyRing(self.folder / "keys"), self.fleet, resolver)
+        self.router = Router(
+            Settings(MODEL, "here", **{"retry_seconds": 0.01} | settings),
+            KeyRing(self.folder / "keys"),
+            self.fleet,
+            resolver,
+        )
         self.stop = asyncio.Event()
         ports = asyncio.get_running_loop().create_future()
 
@@ -147,6 +157,12 @@ class Rig:
         )
         self.http = await self._stack.enter_async_context(session)
         await until(lambda: len(self.fleet.ready) == (len(self.listed) if engines is None else engines))
+
+    async def another_router(self, **arguments):
+        """In front of the same engines."""
+        other = copy.copy(self)
+        await other.start(**arguments)
+        return other
 
     def send(self, path=CHAT, headers=None, prompt=PROMPT, **fields):
         text = {"messages": [{"role": "user", "content": prompt}]} if path == CHAT else {"prompt": prompt}
