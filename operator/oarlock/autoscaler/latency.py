@@ -122,7 +122,7 @@ def _quantile(times: list[tuple[float, float]], share: float) -> float:
 
 
 def _patience(times: list[tuple[float, float]], allowed: float) -> list[tuple[float, float]]:
-    """Shares of the requests, with how long they can wait. Prompts that no replica could finish in time are left out."""
+    """Shares of the requests, with how long they can wait, but for those that no replica could serve in time."""
     short = [(share, seconds) for share, seconds in times if seconds <= allowed / 8]
     groups = [(share, allowed - seconds) for share, seconds in times if allowed / 8 < seconds < allowed]
     if together := sum(share for share, _ in short):

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from oarlock.simulator.serving.timing import BUILT_IN, LLAMA_70B_A100, DecodeTime, Fit, PrefillTime, fit
+from oarlock.simulator.serving.timing import BUILT_IN, LLAMA_70B_A100, DecodeTime, EngineTiming, Fit, PrefillTime, fit
 from oarlock.simulator.table import Row, TraceError, read_table
 
 _SETUP = ("model", "hardware", "tensor_parallel")
@@ -12,6 +13,16 @@ _RUNS = (*_SETUP, "prompt_size", "batch_size", "token_size", "prompt_time", "tok
 _PREFILLS = ("prompt_tokens", "ttft_ms")
 _DECODES = ("kv_usage", "context_tokens", "inter_token_ms", "tokens_per_s")
 _LEAST_MS = 1e-3
+
+
+def engine_timing(paths: Sequence[Path], name: str | None, kv_tokens: int | None) -> tuple[EngineTiming, str]:
+    """Fitted to the files, with a remark on the fit, or else built in."""
+    if paths:
+        timing, prefill_error, decode_error = read_profile(paths, name, kv_tokens)
+        return timing, f" (fitted to within {prefill_error:.0%} for prefill and {decode_error:.0%} for decode)"
+    if not (known := BUILT_IN.get((name or LLAMA_70B_A100.name).lower())):
+        raise TraceError(f"{name} is not built in: choose {' or '.join(BUILT_IN)}, or give --profile")
+    return replace(known, kv_tokens=kv_tokens or known.kv_tokens), ""
 
 
 def read_profile(paths: Sequence[Path], setup: str | None = None, kv_tokens: int | None = None) -> Fit:
