@@ -1,8 +1,10 @@
+import hashlib
 import json
 import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from oarlock_workers.adapters import AdapterError, Catalog, CatalogInfo
 from oarlock_workers.storage import Location
@@ -50,7 +52,7 @@ def test_the_same_adapter_has_one_digest_however_it_was_saved(catalog, tmp_path)
         for extra in ("README.md", "training_args.bin", "adapter_model.bin", ".DS_Store"):
             (folder / extra).write_text("not read")
         assert catalog.publish("messy", folder.parent).revision == clean
-    assert len(list(catalog.location.keys("revisions"))) == 3
+    assert len(list(catalog.location.keys("revisions"))) == 4  # one copy for each name
 
 
 def tensors(**shapes):
@@ -68,7 +70,12 @@ def tensors(**shapes):
         ({"lora_alpha": None}, "lora_alpha"),
         ({"peft_type": "IA3"}, "only LORA"),
         ({"use_dora": True}, "use_dora"),
-        ({"alpha_pattern": {"q_proj": 4}}, "alpha_pattern"),
+        ({"rank_pattern": {"q_proj": 16}}, "above the catalog's maxRank"),
+        ({"alpha_pattern": ["q_proj"]}, "must be an object"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changes the base model too"),
+        ({"modules": {QUERY: (16, 8)}}, "is 16x8 in the adapter, but 8x16"),
+        ({"modules": {"transformer.h.0.attn.c_attn": (8, 16)}}, "has no layer transformer.h.0"),
+        ({"modules": {"layers.0.self_attn.q_proj": (8, 16)}}, "has no layer layers.0"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"modules": {QUERY: (8, 32)}}, "is 8x32 in the adapter, but 8x16"),
         ({"modules": {"model.layers.7.self_attn.q_proj": (8, 16)}}, "has no layer model.layers.7"),
@@ -96,6 +103,7 @@ def test_an_adapter_that_does_not_fit_is_refused_with_the_cause(catalog, tmp_pat
         (lambda folder: (folder / WEIGHTS).write_bytes((7).to_bytes(8, "little") + b'{"a":1}'), "damaged"),
         (lambda folder: (folder / CONFIG).write_text("[" * 100_000), "not valid JSON"),
         (lambda folder: (folder / CONFIG).unlink(), f"has no {CONFIG}"),
+        (lambda folder: (folder / CONFIG).write_text(" " * (5 << 20)), "over the limit"),
         (shutil.rmtree, "is not a folder"),
     ],
 )
@@ -108,3 +116,44 @@ def test_a_spoiled_folder_is_refused_with_the_cause(catalog, tmp_path, spoil, ca
 def test_the_publisher_can_vouch_for_a_copy_of_the_base_model(catalog, tmp_path):
     folder = peft_folder(tmp_path / "peft", base_model_name_or_path="mirror/tiny-4bit")
     assert catalog.publish("billing", folder, base_model=BASE).sequence == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, -60000.0])
+def test_weights_that_are_not_finite_are_refused_and_large_ones_are_not(catalog, tmp_path, dtype, value):
+    folder = peft_folder(tmp_path / "peft")
+    weights = {name: each.astype(dtype) for name, each in tensors(A=(2, 16), B=(8, 2)).items()}
+    [*weights.values()][1][7, 1] = value
+    save_file(weights, folder / WEIGHTS)
+    if np.isfinite(value):
+        assert catalog.publish("billing", folder).sequence == 1
+    else:
+        with pytest.raises(AdapterError, match="weight holds NaN or infinite"):
+            catalog.publish("billing", folder)
+
+
+def test_a_revision_is_named_as_sha256sum_would_and_keeps_the_order_of_its_patterns(catalog, tmp_path):
+    patterns = {"v_proj": 8, ".*": 4}
+    revision = catalog.publish("billing", peft_folder(tmp_path / "peft", alpha_pattern=patterns)).revision
+    catalog.download(revision, loaded := tmp_path / "loaded")
+    sums = "".join(
+        f"{hashlib.sha256((loaded / name).read_bytes()).hexdigest()}  {name}\n" for name in (CONFIG, WEIGHTS)
+    )
+    assert hashlib.sha256(sums.encode()).hexdigest() == revision
+    assert [*json.loads((loaded / CONFIG).read_text())["alpha_pattern"]] == [*patterns]
+
+
+@pytest.mark.parametrize(
+    "base",
+    [
+        {name.removeprefix("model."): widths for name, widths in MODULES.items()},
+        dict.fromkeys(MODULES),
+        {"language_model.model.layers.0.self_attn.q_proj": (8, 16)},
+        {},
+    ],
+    ids=["without its outer name", "quantized", "multimodal", "unknown"],
+)
+def test_a_base_model_that_is_stored_another_way_takes_its_adapters(tmp_path, base):
+    catalog = Catalog(Location(str(tmp_path / "catalog")))
+    catalog.initialize(CatalogInfo(base_model=BASE, modules=base))
+    assert catalog.publish("billing", peft_folder(tmp_path / "peft")).sequence == 1

@@ -1,15 +1,15 @@
-"""Immutable revisions, named by content: a digest covers a manifest, and the manifest covers the files."""
+"""The files of revisions. A revision is named by its content, and any copy of it serves an engine equally well."""
 
 from __future__ import annotations
 
 import hashlib
-import os
+import itertools
 import re
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
-from oarlock_workers.adapters.peft_folder import CheckedAdapter
 from oarlock_workers.adapters.records import (
     CONFIG_FILE,
     DIGEST_PATTERN,
@@ -17,70 +17,84 @@ from oarlock_workers.adapters.records import (
     WEIGHTS_FILE,
     AdapterError,
     CorruptRevision,
-    FileDigest,
-    Manifest,
     UnknownAdapter,
 )
-from oarlock_workers.storage import Location, ObjectNotFound
+from oarlock_workers.storage import ObjectNotFound, Objects
 
-_MANIFEST_FILE = "manifest.json"
-
-
-def upload(location: Location, adapter: CheckedAdapter) -> str:
-    """Files that exist already are written again, which mends a damaged copy."""
-    weights = _digest_of(adapter.weights)
-    config = FileDigest(sha256=hashlib.sha256(adapter.config).hexdigest(), size=len(adapter.config))
-    manifest = Manifest.model_validate({"files": {CONFIG_FILE: config, WEIGHTS_FILE: weights}}).encode()
-    revision = hashlib.sha256(manifest).hexdigest()
-    location.write(_key(revision, WEIGHTS_FILE), adapter.weights)
-    if _digest_of(adapter.weights) != weights:
-        raise AdapterError(f"{adapter.weights} changed while it was being published")
-    location.write(_key(revision, CONFIG_FILE), adapter.config)
-    location.write(_key(revision, _MANIFEST_FILE), manifest)
-    return revision
+_MAX_COPIES_TRIED = 16
 
 
-def read_manifest(location: Location, revision: str) -> Manifest:
+@dataclass(frozen=True)
+class Stored:
+    revision: str
+    folders: tuple[str, ...]
+    size: int
+    """Of the weights."""
+
+
+def digest_of(config: bytes, weights: Path) -> str:
+    """The same as `sha256sum adapter_config.json adapter_model.safetensors | sha256sum`."""
+    with weights.open("rb") as file:
+        sums = {CONFIG_FILE: hashlib.sha256(config), WEIGHTS_FILE: hashlib.file_digest(file, "sha256")}
+    return hashlib.sha256("".join(f"{each.hexdigest()}  {name}\n" for name, each in sums.items()).encode()).hexdigest()
+
+
+def upload(objects: Objects, revision: str, copy: str, config: bytes, weights: Path) -> None:
+    """The weights go last, so a copy that has them is whole."""
+    objects.write(f"{_folder(revision)}/{copy}/{CONFIG_FILE}", config)
+    objects.write(f"{_folder(revision)}/{copy}/{WEIGHTS_FILE}", weights)
+    if digest_of(config, weights) != revision:
+        raise AdapterError(f"{weights} changed while it was being published")
+
+
+def remove(objects: Objects, revision: str, copy: str) -> int:
+    folder = f"{_folder(revision)}/{copy}"
+    size = sum(found.size for found in objects.walk(folder))
+    objects.delete_folder(folder)
+    objects.drop_if_empty(_folder(revision))
+    return size
+
+
+def find(objects: Objects, revision: str) -> Stored:
     if not re.fullmatch(DIGEST_PATTERN, revision):
         raise UnknownAdapter(f"{revision[:80]!r} is not a digest")
-    try:
-        data = location.read(_key(revision, _MANIFEST_FILE))
-    except ObjectNotFound:
-        raise _corrupt(revision, "it is missing from the storage") from None
-    if hashlib.sha256(data).hexdigest() != revision:
-        raise _corrupt(revision, f"{_MANIFEST_FILE} doesn't match the digest")
-    return Manifest.model_validate_json(data)
+    whole = (found for found in objects.walk(_folder(revision)) if found.key.endswith(f"/{WEIGHTS_FILE}"))
+    copies = list(itertools.islice(whole, _MAX_COPIES_TRIED))
+    if not copies:
+        objects.read("catalog.json")  # A volume that is gone looks empty too, and that is an outage.
+        raise _corrupt(revision, "its weights are missing from the storage")
+    return Stored(revision, tuple(each.key.rpartition("/")[0] for each in copies), max(each.size for each in copies))
 
 
-def download(location: Location, revision: str, folder: Path) -> None:
+def download(objects: Objects, stored: Stored, folder: Path) -> None:
     """`folder` must not exist, and appears only once it is whole and verified."""
-    manifest = read_manifest(location, revision)
     folder.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=".download-", dir=folder.parent))
     try:
-        for name, expected in manifest.files.items():
-            try:
-                if location.size(_key(revision, name)) != expected.size:
-                    raise _corrupt(revision, f"{name} has the wrong size")
-                location.download(_key(revision, name), staging / name)
-            except ObjectNotFound:
-                raise _corrupt(revision, f"{name} is missing") from None
-            if _digest_of(staging / name) != expected:
-                raise _corrupt(revision, f"{name} doesn't match its digest")
+        if not any(_fetch(objects, stored.revision, copy, staging) for copy in stored.folders):
+            # Those copies may have been collected meanwhile, in favour of a newer one.
+            newer = (copy for copy in find(objects, stored.revision).folders if copy not in stored.folders)
+            if not any(_fetch(objects, stored.revision, copy, staging) for copy in newer):
+                raise _corrupt(stored.revision, "what is stored doesn't match its digest")
         staging.chmod(0o755)
         staging.rename(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _digest_of(path: Path) -> FileDigest:
-    with path.open("rb") as file:
-        return FileDigest(sha256=hashlib.file_digest(file, "sha256").hexdigest(), size=os.fstat(file.fileno()).st_size)
+def _fetch(objects: Objects, revision: str, copy: str, folder: Path) -> bool:
+    try:
+        config = objects.read(f"{copy}/{CONFIG_FILE}")
+        objects.download(f"{copy}/{WEIGHTS_FILE}", folder / WEIGHTS_FILE)
+    except ObjectNotFound:
+        return False
+    (folder / CONFIG_FILE).write_bytes(config)
+    return digest_of(config, folder / WEIGHTS_FILE) == revision
 
 
 def _corrupt(revision: str, cause: str) -> CorruptRevision:
     return CorruptRevision(f"revision {revision[:SHORT_DIGEST]} is corrupt: {cause}")
 
 
-def _key(revision: str, name: str) -> str:
-    return f"revisions/{revision[:3]}/{revision}/{name}"
+def _folder(revision: str) -> str:
+    return f"revisions/{revision[:3]}/{revision}"

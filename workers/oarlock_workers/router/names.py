@@ -1,41 +1,36 @@
-"""From the name in a request to the digest of an adapter.
+"""From the name in a request to an answer by the right revision.
 
-Answers are kept for a second, so a publish or a rollback shows within about that long. A name that was known goes on
-resolving while the storage is down. Unknown names have threads and a cache of their own, so that a flood of them can
-neither push out nor hold up the names that are in use.
+A request that fails on a new revision is tried on the one before it. That hides the failure from the client, and it is
+the evidence: a bad request or a broken fleet fails on both, so only a fault of the revision counts against it. Every
+router judges for itself, and the first to record its verdict in the catalog rolls the name back for all.
 """
 
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
+import random
 import time
-from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
-from oarlock_workers.adapters import AdapterError, Catalog, UnknownAdapter
-from oarlock_workers.adapters.records import SHORT_DIGEST, is_name
+from oarlock_workers.adapters import AdapterError, Catalog
+from oarlock_workers.adapters.records import SHORT_DIGEST
 from oarlock_workers.engine.web import Refusal
+from oarlock_workers.router import revision_metrics as metrics
+from oarlock_workers.router.directory import MAX_LISTED, Directory, Known, Limits, unknown_model
+from oarlock_workers.router.stocking import LOAD_FAILED, Host, Stocking
 from oarlock_workers.storage import StorageError
+
+__all__ = ["MAX_LISTED", "Adapter", "Limits", "Names", "Served", "unknown_model"]
 
 log = logging.getLogger(__name__)
 
-MAX_LISTED = 100
-_LISTING = "/"  # not a name
-_MAX_REFERENCE = 128 + 1 + 64
-
-
-@dataclass(frozen=True)
-class Limits:
-    fresh_seconds: float = 1
-    patience_seconds: float = 1
-    """How long a request waits for the storage before it takes the revision that was last known."""
-    cold_patience_seconds: float = 20
-    cached: int = 50_000
-    waiting_lookups: int = 1024
-    threads: int = 8
+_ENGINE_ERRORS = (500, 502)
+_RECORDING_PAUSES = (1, 5, 30, 120)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,78 +43,125 @@ class Adapter:
         return f"{self.name}@{self.digest[:SHORT_DIGEST]}"
 
 
-def unknown_model(reference: str) -> Refusal:
-    return Refusal(404, "model_not_found", f"the model {reference[:_MAX_REFERENCE]!r} does not exist", "model")
+@dataclass(frozen=True, slots=True)
+class Served:
+    first_chunk_seconds: float
+    broken: bool = False
+    """Whether the stream ended in an error event."""
 
 
 class Names:
     def __init__(self, catalog: Catalog, limits: Limits) -> None:
         self._catalog, self._limits = catalog, limits
-        self._known: OrderedDict[str, tuple[float, Adapter]] = OrderedDict()  # with the time of the lookup
-        self._unknown: OrderedDict[str, float] = OrderedDict()
-        self._lookups: dict[str, tuple[float, asyncio.Task[None]]] = {}
-        self._listed: list[str] = []
-        self._listed_at = -limits.fresh_seconds
-        self._warm_threads = ThreadPoolExecutor(limits.threads)
-        self._cold_threads = ThreadPoolExecutor(limits.threads)
+        self._directory = Directory(catalog, limits, self._load_ahead)
+        self._stocking = Stocking(tuple)
+        self._errands: set[asyncio.Task[None]] = set()
+        self._writer = ThreadPoolExecutor(2)
 
-    async def resolve(self, reference: str) -> Adapter:
-        """`reference` is `name` or `name@revision`."""
-        now = time.monotonic()
-        if known := self._known.get(reference):
-            self._known.move_to_end(reference)
-            if now - known[0] < self._limits.fresh_seconds:
-                return known[1]
-            await self._look_up(reference, self._limits.patience_seconds)
-        elif len(reference) > _MAX_REFERENCE or not is_name(reference.partition("@")[0]):
-            raise unknown_model(reference)
-        elif reference not in self._unknown or now - self._unknown[reference] >= self._limits.fresh_seconds:
-            if reference not in self._lookups and len(self._lookups) >= self._limits.waiting_lookups:
-                raise Refusal(429, "too_many_lookups", "too many new model names are being looked up")
-            self._unknown.pop(reference, None)
-            await self._look_up(reference, self._limits.cold_patience_seconds)
-        if known := self._known.get(reference):
-            return known[1]
-        if reference in self._unknown:
-            raise unknown_model(reference)
-        raise Refusal(503, "catalog_unavailable", "the adapter catalog can't be read")
+    async def run(self, hosts: Callable[[], Iterable[Host]]) -> None:
+        """`hosts` gives the ready engines that load from this catalog."""
+        self._stocking = Stocking(hosts)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._directory.run())
+                tasks.create_task(self._stocking.keep_pinned(self._pinned))
+        finally:
+            for errand in self._errands:
+                errand.cancel()
 
     async def some(self) -> list[str]:
-        """All the names of a small catalog, and `MAX_LISTED` of a large one."""
-        if time.monotonic() - self._listed_at >= self._limits.fresh_seconds:
-            limits = self._limits
-            await self._look_up(_LISTING, limits.patience_seconds if self._listed else limits.cold_patience_seconds)
-        return self._listed
+        return await self._directory.some()
 
-    async def _look_up(self, reference: str, patience: float) -> None:
-        if reference not in self._lookups:
-            self._lookups[reference] = (time.monotonic(), asyncio.create_task(self._read(reference)))
-        started, task = self._lookups[reference]
-        if (left := started + patience - time.monotonic()) > 0:
-            await asyncio.wait([task], timeout=left)
+    async def resolve(self, reference: str, key: object = None) -> Adapter:
+        """The revision that most requests for `reference` get."""
+        known = await self._directory.find(reference, key)
+        return Adapter(known.name, known.traffic.main)
 
-    async def _read(self, reference: str) -> None:
-        run = asyncio.get_running_loop().run_in_executor
-        name, at, revision = reference.partition("@")
-        try:
-            if reference == _LISTING:
-                self._listed, self._listed_at = await run(self._cold_threads, self._list), time.monotonic()
+    async def serve(self, reference: str, key: object, attempt: Callable[[Adapter], Awaitable[Served]]) -> None:
+        """`attempt` answers the client, and raises a refusal only if it has sent nothing."""
+        known = await self._directory.find(reference, key)
+        traffic = known.traffic
+        decided, choices = traffic.decided, traffic.choose(random.random())
+        failures: list[tuple[str, Refusal]] = []
+        for digest in choices:
+            try:
+                served = await attempt(Adapter(known.name, digest))
+            except Refusal as refusal:
+                if refusal.status >= 500:
+                    self._measure(known, digest, None)
+                failures.append((digest, refusal))
+                if self._may_fall_back(known, digest, refusal):
+                    continue
+                break
+            self._measure(known, digest, served)
+            if traffic.decided == decided:
+                self._judge(known, failures, digest, served)
+            return
+        first, cause = failures[0]
+        if cause.code == LOAD_FAILED and decided and traffic.decided == decided and len(choices) == 1:
+            self._reject(known, first, cause.message, None)
+        raise cause
+
+    def _may_fall_back(self, known: Known, digest: str, refusal: Refusal) -> bool:
+        traffic = known.traffic
+        if refusal.code == LOAD_FAILED:
+            return not traffic.is_proven(digest)
+        if refusal.code == "catalog_unavailable":
+            return not traffic.is_proven(digest) and traffic.is_on_trial(digest, time.time())
+        return refusal.status in _ENGINE_ERRORS and traffic.is_on_trial(digest, time.time())
+
+    def _judge(self, known: Known, failures: list[tuple[str, Refusal]], answered: str, served: Served) -> None:
+        now, tick = time.time(), int(time.monotonic() / self._limits.tick_seconds)
+        for digest, refusal in failures:
+            if refusal.code == LOAD_FAILED:
+                self._reject(known, digest, refusal.message, answered)
+            elif refusal.status in _ENGINE_ERRORS and (verdict := known.traffic.count(digest, now, tick, error=True)):
+                self._reject(known, digest, verdict, answered)
+        if verdict := known.traffic.count(answered, now, tick, error=served.broken):
+            instead = next((each for each in known.traffic.choose(1) if each != answered), None)
+            self._reject(known, answered, verdict, instead)
+
+    def _measure(self, known: Known, digest: str, served: Served | None) -> None:
+        matters = known.traffic.canary is not None or known.name in self._directory.pins
+        seconds = served.first_chunk_seconds if served else None
+        metrics.count(known.name, digest, seconds, error=served is None or served.broken, matters=matters)
+
+    def _load_ahead(self, known: Known, digest: str) -> None:
+        async def load() -> None:
+            cause = await self._stocking.load_ahead(known.traffic, digest)
+            if cause and known.traffic.is_loading(digest):
+                self._reject(known, digest, cause, known.traffic.main)
+            else:
+                known.traffic.loaded(digest)
+
+        self._start(load())
+
+    def _reject(self, known: Known, digest: str, cause: str, instead: str | None) -> None:
+        if known.traffic.failed(digest):
+            log.warning("%s has failed: %s", Adapter(known.name, digest).reference, cause)
+            metrics.REJECTIONS.inc()
+            self._start(self._record(known.name, known.traffic.decided, digest, cause, instead))
+
+    async def _record(self, *verdict: Any) -> None:
+        for pause in _RECORDING_PAUSES:
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._writer, self._catalog.reject, *verdict)
                 return
-            threads = self._warm_threads if reference in self._known else self._cold_threads
-            digest = await run(threads, self._catalog.resolve, name, revision if at else None)
-            self._known[reference] = (time.monotonic(), Adapter(name, digest))
-        except UnknownAdapter:
-            self._known.pop(reference, None)
-            self._unknown[reference] = time.monotonic()
-        except (StorageError, AdapterError) as error:
-            log.warning("%s", error)
-            if known := self._known.get(reference):
-                self._known[reference] = (time.monotonic(), known[1])
-        finally:
-            del self._lookups[reference]
-            for cache in (self._known, self._unknown):
-                if len(cache) > self._limits.cached:
-                    cache.popitem(last=False)
+            except (StorageError, AdapterError) as error:
+                log.warning("only this router knows of the failure so far: %s", error)
+            await asyncio.sleep(pause)
 
-    def _list(self) -> list[str]:
-        return sorted(name for name, _ in itertools.islice(self._catalog.names(), MAX_LISTED))
+    async def _pinned(self) -> list[str]:
+        async def revisions(name: str) -> tuple[str, ...]:
+            with suppress(Refusal):  # A name may be pinned before it is first published.
+                traffic = (await self._directory.find(name)).traffic
+                return traffic.main, traffic.choose(0)[0]
+            return ()
+
+        found = await asyncio.gather(*map(revisions, self._directory.pins))
+        return [*dict.fromkeys(digest for digests in found for digest in digests)]
+
+    def _start(self, errand: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(errand)
+        self._errands.add(task)
+        task.add_done_callback(self._errands.discard)

@@ -1,0 +1,19 @@
+import pytest
+
+from tests.adapters.catalogs import Spied, new_catalog
+from tests.adapters.folders import peft_folder
+
+
+@pytest.fixture
+def catalog(tmp_path):
+    return new_catalog(tmp_path / "catalog", Spied)
+
+
+@pytest.fixture
+def publish(catalog, tmp_path):
+    """Publishes the adapter that a seed stands for, and returns its digest."""
+
+    def publish(seed, lineage=None, name="billing", **options):
+        return catalog.publish(name, peft_folder(tmp_path / f"seed-{seed}", seed), lineage, **options).revision
+
+    return publish
