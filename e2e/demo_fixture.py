@@ -15,7 +15,7 @@ from tests.support.kube import Kube
 
 @dataclass
 class Demo:
-    """The names of its resources are in `oarlock.demo.first_act`. A test leaves it Ready, with the adapter as it was."""
+    """Its resources are named in `oarlock.demo.first_act`. A test leaves it Ready, and the adapter as it is."""
 
     stage: Stage
     kube: Kube  # in the demo's namespace

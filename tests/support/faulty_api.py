@@ -65,7 +65,9 @@ class FaultyApi:
             if name in request.headers
         }
         url = self._connection.server + request.path_qs
-        async with self._session.request(request.method, url, data=await request.read(), headers=headers) as upstream:
+        async with self._session.request(
+            request.method, url, data=await request.read() or None, headers=headers
+        ) as upstream:
             if request.query.get("watch") != "true":
                 return web.Response(status=upstream.status, body=await upstream.read(), content_type="application/json")
             response = web.StreamResponse(status=upstream.status)

@@ -39,7 +39,8 @@ LEADER = Gauge("oarlock_leader", "Whether this replica holds the lease.")
 async def operate(settings: Settings, connection: Connection) -> None:
     # The lease has a client of its own, so that a renewal never waits behind a burst of writes.
     async with Api(connection, settings.watch_seconds) as api, Api(connection) as lease_api:
-        lease = Lease(lease_api, settings.namespace, "oarlock", socket.gethostname(), settings.lease_seconds)
+        identity = f"{socket.gethostname()}:{settings.metrics_port}"
+        lease = Lease(lease_api, settings.namespace, "oarlock", identity, settings.lease_seconds)
         api.may_write = lease.held
         LEADER.set_function(lease.held)
         child_kinds = {kind for controller in CONTROLLERS for kind in controller.owns}

@@ -224,10 +224,13 @@ class Gangs:
 
 
 def _arriving(owner: Resource, spec: GangSpec, service: Service) -> Service:
-    """Time spent suspended earns no seniority."""
-    is_new = owner.metadata.generation == 1 and not spec.endless
-    resumed = datetime.now(UTC).replace(microsecond=0) - timedelta(seconds=service.seconds)
-    return Service(seconds=service.seconds, arrived_at=owner.metadata.creation_timestamp if is_new else resumed)
+    metadata = owner.metadata
+    if metadata.generation == 1 and metadata.creation_timestamp and not spec.endless:
+        # Timestamps are whole seconds. Within one, the resource version tells which was created first.
+        fraction = timedelta(seconds=-1, microseconds=int(metadata.resource_version) % 1_000_000)
+        return Service(seconds=service.seconds, arrived_at=service.arrived_at or metadata.creation_timestamp + fraction)
+    # Time spent suspended earns no seniority.
+    return Service(seconds=service.seconds, arrived_at=datetime.now(UTC) - timedelta(seconds=service.seconds))
 
 
 def _is_final(error: ApiError) -> bool:
