@@ -20,7 +20,6 @@ from oarlock.scheduler.snapshot import Snapshot
 from oarlock.scheduler.victims import Harm, Survey
 
 Rank = tuple[bool, bool, bool, int, float, bool, float, float, str]
-_RETRY_RESTRAINED = 30.0
 
 
 def rank(snapshot: Snapshot, line: Line, state: GangState, now: float) -> Rank:
@@ -58,7 +57,7 @@ def admit(snapshot: Snapshot, lines: list[Line], now: float, outcome: Outcome) -
     file_gangs(snapshot, now, outcome)
 
 
-def seat(snapshot: Snapshot, state: GangState, picks: Picks) -> tuple[Seat, ...]:
+def seat(snapshot: Snapshot, state: GangState, picks: Picks, now: float) -> tuple[Seat, ...]:
     """Enter the picks in the ledger as members."""
     index, seats = snapshot.ledger.index, []
     for part, node in picks:
@@ -66,7 +65,7 @@ def seat(snapshot: Snapshot, state: GangState, picks: Picks) -> tuple[Seat, ...]
         new = Seat(f"seat {snapshot.seats_issued}", part.name, index[node].name)
         snapshot.ledger.add(new.key, Pod(new.node, part.shape.requests, state.key, part.name), state)
         seats.append(new)
-    snapshot.dirty[state] = None
+    snapshot.dirty[state], state.seated_at = None, now
     return in_rank_order(index, state.gang, seats)
 
 
@@ -132,7 +131,7 @@ def _serve(snapshot: Snapshot, line: Line, state: GangState, now: float, outcome
         return True
     line.focus = 0
     if claim.restrained or (snapshot.reservations and snapshot.accounts.named):
-        line.retry_at = min(line.retry_at, now + _RETRY_RESTRAINED)
+        line.retry_at = min(line.retry_at, now + snapshot.policy.drift_interval)
     return False
 
 
@@ -201,4 +200,4 @@ def _start(snapshot: Snapshot, state: GangState, picks: Picks, now: float, outco
         state.started_at, state.grow_at = now, -math.inf
     snapshot.waiting.leave(state)
     set_reason(state, None, outcome)
-    outcome.decisions.append(Place(state.key, purpose, seat(snapshot, state, picks)))
+    outcome.decisions.append(Place(state.key, purpose, seat(snapshot, state, picks, now)))

@@ -18,6 +18,8 @@ from oarlock.scheduler.verdicts import judge
 
 _MOST_ROUNDS = 8
 """A round can free more than it uses, as when a large gang is paused for a small one. Then another follows."""
+_RETRY_RESTRAINED = 10.0
+"""A line that a budget or a fair share held back can't tell which change matters, so it looks everywhere, seldom."""
 _TICK = 0.001
 """Keeps rounding from waking a cycle just before its reason."""
 
@@ -52,17 +54,23 @@ def _spread_news(snapshot: Snapshot, now: float) -> None:
     for line in snapshot.waiting.by_key.values():
         if line.version != version:
             line.need, line.version, line.suitable = waiting_need(snapshot, line.by_wait[0][3]), version, None
-            line.focus |= freed
+            line.focus, line.judged = line.focus | freed, False
+        if touched and line.retry_at < math.inf:
+            line.retry_at = min(line.retry_at, now + _RETRY_RESTRAINED)
         if line.retry_at <= now:
             line.retry_at, line.focus, line.survey = math.inf, ALL, None
         line.focus |= freed & line.need.scope
         line.touched, line.eased = touched, line.account in eased
         if line.survey:
             line.survey.known &= ~touched
-    for line in snapshot.growing.by_key.values():
-        if line.version != version:
-            snapshot.dirty.update((entry[3], None) for entry in line.by_service)
+    for line in list(snapshot.growing.by_key.values()):
         line.focus |= ALL if line.account in eased else freed & line.need.scope
+        if line.version != version:
+            for *_, state in list(line.by_service):
+                snapshot.growing.leave(state)
+                snapshot.dirty[state] = None
+    if touched and snapshot.growing.by_key:
+        snapshot.rebalance_at = min(snapshot.rebalance_at, now + snapshot.policy.resize_cooldown)
     for account in eased:
         account.eased = False
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable
 
-from oarlock.scheduler.decisions import Action, Cause, Outcome, Reason, Vacate
+from oarlock.scheduler.decisions import Action, Cause, Outcome, Place, Reason, Vacate
 from oarlock.scheduler.gangs import GangState
 from oarlock.scheduler.lines import Line, Lines
 from oarlock.scheduler.need import Need
@@ -29,6 +29,8 @@ def file_gangs(snapshot: Snapshot, now: float, outcome: Outcome) -> None:
 
 def vacate(snapshot: Snapshot, decision: Vacate, now: float, outcome: Outcome) -> None:
     state = snapshot.gangs[decision.gang]
+    if state.seated_at == now:
+        decision = _withdraw_seats(snapshot, decision, outcome)
     for key in decision.pods:
         snapshot.occupy(key, state.members[key]._replace(leaves_by=now + state.gang.notice))
     state.grow_at = now + snapshot.policy.resize_cooldown
@@ -37,7 +39,22 @@ def vacate(snapshot: Snapshot, decision: Vacate, now: float, outcome: Outcome) -
         _stop_clock(state, now)
     snapshot.waiting.leave(state)
     snapshot.growing.leave(state)
-    outcome.decisions.append(decision)
+    if decision.pods:
+        outcome.decisions.append(decision)
+
+
+def _withdraw_seats(snapshot: Snapshot, decision: Vacate, outcome: Outcome) -> Vacate:
+    """A seat that this same cycle gave out is taken back unannounced."""
+    for made in outcome.decisions:
+        if isinstance(made, Place) and made.gang == decision.gang:
+            withdrawn = {seat.key for seat in made.seats}.intersection(decision.pods)
+            for key in sorted(withdrawn):
+                snapshot.release(key)
+            kept = tuple(seat for seat in made.seats if seat.key not in withdrawn)
+            at = outcome.decisions.index(made)
+            outcome.decisions[at : at + 1] = [made._replace(seats=kept)] if kept else []
+            return decision._replace(pods=tuple(key for key in decision.pods if key not in withdrawn))
+    return decision
 
 
 def set_reason(state: GangState, reason: Reason | None, outcome: Outcome) -> None:

@@ -44,6 +44,7 @@ class GangState:
     service: float = 0.0
     started_at: float | None = None
     short_since: float | None = None
+    seated_at: float = -math.inf
     grow_at: float = -math.inf
     hold: Hold | None = None
     reason: Reason | None = None

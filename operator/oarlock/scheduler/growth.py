@@ -56,12 +56,8 @@ def rebalance(snapshot: Snapshot, now: float, outcome: Outcome) -> None:
         if line.by_service and (plan := _largest_plan(snapshot, state := line.by_service[0][3], now)) and plan.victims:
             displace(snapshot, plan, state, now, outcome)
     file_gangs(snapshot, now, outcome)
-    if len({line.account for line in snapshot.growing.by_key.values()} | _lenders(snapshot)) > 1 or snapshot.budgets:
-        snapshot.rebalance_at = now + snapshot.policy.resize_cooldown  # Shares and budgets change by themselves.
-
-
-def _lenders(snapshot: Snapshot) -> set[object]:
-    return {standing.account for standing in snapshot.victims.groups}
+    if snapshot.accounts.named:
+        snapshot.rebalance_at = min(snapshot.rebalance_at, now + snapshot.policy.drift_interval)
 
 
 def _rank(line: Line, now: float) -> tuple[bool, int, float, float, str]:
@@ -88,7 +84,7 @@ def _step(snapshot: Snapshot, state: GangState, now: float) -> tuple[Seat, ...]:
         if within_quota(claim, state.account.used, kept) and (
             picks := place(snapshot.ledger.index, snapshot.ledger.free, claim.need, allowed)
         ):
-            return seat(snapshot, state, picks)
+            return seat(snapshot, state, picks, now)
     return ()
 
 

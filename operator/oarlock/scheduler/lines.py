@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 
 from oarlock.scheduler.accounts import Account
 from oarlock.scheduler.gangs import GangState
+from oarlock.scheduler.ledger import Ledger
 from oarlock.scheduler.need import Need
 from oarlock.scheduler.nodes import ALL
+from oarlock.scheduler.placement import place
 from oarlock.scheduler.victims import Survey
 
 Entry = tuple[float, float, str, GangState]
@@ -38,9 +40,17 @@ class Line:
     standing: Hashable = None
     """The rights that the head had at the last failure."""
     retry_at: float = math.inf
+    """Finite if a budget or a fair share held it back."""
     suitable: bool | None = None
     """Whether the need fits the cluster when it is empty. Worked out at the first failure."""
+    judged: bool = False
+    """Whether its gangs' reasons were given since the nodes last changed."""
     survey: Survey | None = None
+
+    def is_suitable(self, ledger: Ledger) -> bool:
+        if self.suitable is None:
+            self.suitable = place(ledger.index, ledger.empty, self.need) is not None
+        return self.suitable
 
     def head(self, overdue_since: float) -> GangState:
         oldest = self.by_wait[0]

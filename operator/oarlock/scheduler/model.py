@@ -209,3 +209,8 @@ class Policy:
     exit_patience: float = 120.0
     """A pod that is still there this long after it should have gone is no longer waited for."""
     usage_half_life: float = 24 * 3600.0
+
+    @property
+    def drift_interval(self) -> float:
+        """How often fair shares are looked at again when nothing happens."""
+        return self.usage_half_life / 48

@@ -34,7 +34,9 @@ def reserve(snapshot: Snapshot, now: float) -> None:
     contested = 0
     for line in sorted(lines, key=order):
         state, need, account = line.by_wait[0][3], line.need, line.account
-        if state.hold or state.members or line.suitable is False or account.headroom(need.total, account.endless) < 1:
+        if state.hold or state.members or account.headroom(need.total, account.endless) < 1:
+            continue
+        if not line.is_suitable(snapshot.ledger):
             continue
         quota = bool(account.limit) and account not in accounts
         nodes = 0

@@ -208,6 +208,7 @@ class Snapshot:
         self.ledger.freed = ALL
 
     def _retry_restrained(self) -> None:
+        self.rebalance_at = -math.inf
         for line in self.waiting.by_key.values():
             if line.retry_at < math.inf:
                 line.retry_at = -math.inf

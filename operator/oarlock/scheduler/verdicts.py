@@ -5,7 +5,6 @@ from collections import Counter
 from oarlock.scheduler.decisions import Outcome, Reason
 from oarlock.scheduler.filing import set_reason
 from oarlock.scheduler.lines import Line
-from oarlock.scheduler.placement import place
 from oarlock.scheduler.resources import add_to
 from oarlock.scheduler.snapshot import Snapshot
 
@@ -16,7 +15,7 @@ def judge(snapshot: Snapshot, outcome: Outcome) -> None:
     lines = [
         line
         for line in snapshot.waiting.by_key.values()
-        if line.newcomers or line.suitable is None or (line.account.limit and line.account in changed)
+        if line.newcomers or not line.judged or (line.account.limit and line.account in changed)
     ]
     limited = {line.account for line in lines if line.account.limit}
     if limited:
@@ -26,9 +25,7 @@ def judge(snapshot: Snapshot, outcome: Outcome) -> None:
     promised = {account: Counter(account.staying) for account in limited}
     for line in lines:
         account, total = line.account, line.need.total
-        if line.suitable is None:
-            line.suitable = place(ledger.index, ledger.empty, line.need) is not None
-        ahead, paid = Reason.NO_ROOM if line.suitable else Reason.NO_SUITABLE_NODES, len(line.by_service)
+        ahead, paid = Reason.NO_ROOM if line.is_suitable(ledger) else Reason.NO_SUITABLE_NODES, len(line.by_service)
         if line.by_service[0][3].hold:
             ahead = Reason.PODS_LEAVING
         elif account.headroom(total, {}) < 1:
@@ -59,3 +56,4 @@ def _mark(snapshot: Snapshot, line: Line, ahead: Reason, paid: int, outcome: Out
         within = paid > 0 and snapshot.waiting.of[state][1] <= entries[paid - 1]
         set_reason(state, ahead if within else Reason.QUOTA, outcome)
     line.newcomers.clear()
+    line.judged = True
