@@ -83,7 +83,12 @@ def engine_template(
     flags = arguments.vllm_arguments(deployment, pool, catalog, gpus, leader=leader)
     vllm["args"] = ["vllm", "serve", f"{_SHARED}/model", *flags]
     if nodes > 1 and arguments.runs_on_ray(users_arguments):
-        vllm["env"].append({"name": RAY_GPUS_VARIABLE, "value": str(gpus)})
+        token = {"secretKeyRef": {"name": names.token_secret(deployment), "key": "token"}}
+        vllm["env"] += [
+            {"name": RAY_GPUS_VARIABLE, "value": str(gpus)},
+            {"name": "RAY_AUTH_MODE", "value": "token"},  # Ray runs the code of whoever can reach it.
+            {"name": "RAY_AUTH_TOKEN", "valueFrom": token},
+        ]
     if not leader:  # The leader's probes speak for the whole replica.
         del vllm["startupProbe"], vllm["livenessProbe"]
     return template
