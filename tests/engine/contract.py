@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from oarlock_workers.engine.load import EngineLoad
 from tests.support.waiting import eventually
 
 
@@ -84,7 +85,53 @@ def closing_the_connection_aborts_the_request(pair):
     eventually(lambda: pair.running() == 0, "the request is aborted", timeout=30)
 
 
+def events_of(reply):
+    return [json.loads(line[6:]) for line in reply.text.split("\n\n") if line.startswith("data: {")]
+
+
+def ids_in(events):
+    return [each for event in events for choice in event["choices"] for each in choice.get("token_ids") or ()]
+
+
+def text_in(events):
+    choices = [choice for event in events for choice in event["choices"]]
+    return "".join(choice["delta"].get("content") or "" if "delta" in choice else choice["text"] for choice in choices)
+
+
+def a_chat_and_a_completion_go_on_from_token_ids(pair):
+    fields = {"stream": True, "return_token_ids": True}
+    reply = pair.decode.post("/v1/chat/completions", json=pair.chat(max_tokens=4, **fields))
+    assert re.search(r'"finish_reason":null,.*"token_ids":\[\d', reply.text)
+    whole = events_of(reply)
+    start = whole[0]["prompt_token_ids"] + ids_in(whole)[:2]
+    chat = pair.chat(max_tokens=2, kv_transfer_params={"prompt_token_ids": start}, **fields)
+    rest = events_of(pair.decode.post("/v1/chat/completions", json=chat))
+    assert (rest[0]["prompt_token_ids"], ids_in(rest)) == (start, ids_in(whole)[2:])
+    completion = {"model": pair.model, "prompt": start, "max_tokens": 2, "temperature": 0} | fields
+    rest = events_of(pair.decode.post("/v1/completions", json=completion))
+    assert (rest[0]["choices"][0]["prompt_token_ids"], ids_in(rest)) == (start, ids_in(whole)[2:])
+
+
+def text_is_held_back_by_one_character_less_than_the_longest_stop_string(pair):
+    body = pair.chat(stream=True, return_token_ids=True, max_tokens=6, stop=["@@", "@@@@"])
+    *events, _ = events_of(pair.decode.post("/v1/chat/completions", json=body))
+    text = pair.decode.post("/detokenize", json={"tokens": ids_in(events)}).json()["prompt"]
+    assert text_in(events) == re.sub(" ?\ufffd$", "", text)[:-3] != ""
+
+
+def the_metrics_tell_the_size_of_the_kv_cache_and_the_adapter_slots(pair):
+    pair.decode.post("/v1/chat/completions", json=pair.chat(max_tokens=1))
+    metrics = pair.decode.get("/metrics")
+    load = EngineLoad.of(metrics.content)
+    assert load.kv_tokens > 100
+    assert load.adapter_slots >= 1
+    assert re.search(r'^vllm:num_requests_waiting_by_reason{.*reason="capacity"', metrics.text, re.M)
+
+
 CLAUSES = (
+    a_chat_and_a_completion_go_on_from_token_ids,
+    text_is_held_back_by_one_character_less_than_the_longest_stop_string,
+    the_metrics_tell_the_size_of_the_kv_cache_and_the_adapter_slots,
     a_stream_is_compact_events_that_name_the_model_and_end_in_done,
     a_plain_answer_names_the_model_compactly,
     errors_come_as_a_status_with_a_message_also_for_streams,

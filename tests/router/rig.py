@@ -111,7 +111,7 @@ class Rig:
         folder = peft_folder(self.folder / "peft" / str(seed), seed)
         return self.catalog.publish(name, folder).revision, (folder / "adapter_model.safetensors").read_bytes()
 
-    async def engine(self, pool="decode", limits=None, tokens="tokens", stand_in=None, **identity):
+    async def engine(self, pool="decode", limits=None, tokens="tokens", stand_in=None, stuck_seconds=600, **identity):
         """`stand_in` holds the stand-in's arguments, such as its timing."""
         stack = await self._stack.enter_async_context(AsyncExitStack())
         stand_in = await StandIn(self.fabric, **stand_in or {}).start()
@@ -124,6 +124,7 @@ class Rig:
             vllm,
             shelf.Shelf(Catalog(self.storage), vllm, folder, limits or shelf.Limits()),
             KeyRing(self.folder / tokens),
+            stuck_seconds,
         )
         address = f"127.0.0.1:{await stack.enter_async_context(listening(sidecar.app(), '127.0.0.1', 0))}"
         stack.callback(asyncio.create_task(sidecar.watch_engine()).cancel)
@@ -166,7 +167,7 @@ class Rig:
 
     def send(self, path=CHAT, headers=None, prompt=PROMPT, **fields):
         text = {"messages": [{"role": "user", "content": prompt}]} if path == CHAT else {"prompt": prompt}
-        return self.http.post(path, json={"model": MODEL} | text | fields, headers=headers)
+        return self.http.post(path, json={"model": MODEL, "max_tokens": 4} | text | fields, headers=headers)
 
     async def ask(self, *arguments, **fields):
         async with self.send(*arguments, **fields) as response:

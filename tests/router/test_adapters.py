@@ -117,9 +117,8 @@ async def test_a_corrupt_revision_fails_with_the_cause_once_and_the_old_one_stil
 
 
 async def test_vllms_reason_for_refusing_an_adapter_reaches_the_client(rig):
-    await rig.engine("prefill")
-    pod = await rig.engine()
-    pod.vllm.refuse_adapters = True
+    prefill, pod = await rig.engine("prefill"), await rig.engine()
+    prefill.vllm.refuse_adapters = pod.vllm.refuse_adapters = True
     rig.publish("billing", 1)
     await rig.start()
     for _ in range(2):

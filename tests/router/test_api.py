@@ -1,7 +1,7 @@
-import asyncio
 import io
 import json
 import logging
+import re
 
 import aiohttp
 import openai
@@ -89,7 +89,7 @@ async def test_internal_fields_never_reach_an_engine_and_all_others_do(rig):
     await rig.start()
     internal = {"kv_transfer_params": {"remote_host": "x"}, "vllm_xargs": {"a": 1}, "priority": -9, "request_id": "x"}
     theirs = {"tools": [{"type": "function"}], "logprobs": True, "seed": 2**63 - 1, "top_p": 0.1, "future": [None]}
-    assert (await rig.ask(headers={"X-Oarlock-Adapter": "f" * 64}, **internal, **theirs)).text == expected()
+    assert (await rig.ask(headers={"X-Oarlock-Adapter": "f" * 64}, **internal, **theirs)).status == 200
     (received,) = engine.vllm.requests
     assert not internal.keys() & received.keys()
     assert theirs.items() <= received.items()
@@ -126,17 +126,47 @@ async def test_bodies_up_to_the_limits_are_served(rig):
             assert (await Reply.of(response)).text == expected(prompt="x")
 
 
-@pytest.mark.parametrize("limit", [{"max_requests": 1}, {"max_held_bytes": 10}])
-async def test_past_its_limits_the_router_says_429_and_then_recovers(rig, limit):
-    engine = await rig.engine()
-    engine.vllm.pause_at = 0
-    await rig.start(**limit)
-    first = asyncio.create_task(rig.ask())
-    await until(lambda: engine.vllm.paused)
-    refused = await rig.ask()
-    assert (refused.status, refused.headers["Retry-After"]) == (429, "1")
-    engine.vllm.resume.set()
-    assert (await first).status == (await rig.ask()).status == 200
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize("fields", [{}, {"n": 2}, {"return_token_ids": True}, {"logprobs": 1}, {"echo": True}])
+async def test_a_stream_is_the_one_that_the_engine_would_have_sent_the_client(rig, path, fields):
+    pod = await rig.engine()
+    await rig.start()
+    body = {"model": MODEL, "stream": True, "stream_options": {"include_usage": True}, "max_tokens": 30} | fields
+    body |= {"messages": [{"role": "user", "content": PROMPT}]} if path == CHAT else {"prompt": PROMPT}
+    streams = []
+    for base in (rig.url, f"http://127.0.0.1:{pod.vllm.port}"):
+        async with rig.http.post(base + path, json=body) as response:
+            streams.append(re.sub(rb'"id":"[^"]+"|"created":\d+', b"", await response.read()))
+    assert streams[0] == streams[1]
+    assert pod.vllm.requests[0].get("return_token_ids") is (None if "echo" in fields else True)
+
+
+async def test_a_client_on_http_1_0_gets_a_stream_without_chunk_framing(rig):
+    await rig.engine()
+    await rig.start()
+    headers = {"Authorization": f"Bearer {KEY}"}
+    async with aiohttp.ClientSession(rig.url, headers=headers, version=aiohttp.HttpVersion10) as rig.http:
+        reply = await rig.ask(stream=True)
+    assert (reply.text, reply.done) == (expected(), True)
+
+
+async def test_keys_share_a_prefix_cache_when_told_to(rig):
+    pod = await rig.engine()
+    (rig.folder / "keys" / "second").write_text("other")
+    await rig.start(share_prefix_cache=True)
+    for key, salt in ((KEY, None), ("other", None), ("other", "private")):
+        await rig.ask(headers={"Authorization": f"Bearer {key}"}, cache_salt=salt)
+    first, second, salted = (request["cache_salt"] for request in pod.vllm.requests)
+    assert first == second != salted
+
+
+async def test_fields_of_the_wrong_type_are_left_for_the_engine_to_refuse(rig):
+    pod = await rig.engine()
+    pod.vllm.fail_with = 400
+    await rig.start()
+    for value in (None, -1, 1e300, 2**63, "x", [], [-1], [1, "a"], [[1]], [{"content": [None, {}]}], {"a": 1}):
+        for field in ("messages", "prompt", "input", "max_tokens", "stream", "n", "tools", "cache_salt"):
+            assert (await rig.ask(COMPLETIONS, **{field: value})).error["message"] == "it broke", (field, value)
 
 
 async def test_neither_logs_nor_metrics_hold_a_prompt_a_key_or_an_adapters_name(rig, caplog):

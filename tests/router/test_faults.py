@@ -2,19 +2,19 @@ import asyncio
 
 import pytest
 
-from oarlock_workers.router.dispatch import MAX_ATTEMPTS
+from oarlock_workers.router.answers import MAX_ATTEMPTS
 from tests.router.rig import Reply, expected, until
 
 
 async def paused_stream(rig, pod):
     pod.vllm.pause_at = 2
     response = await rig.send(stream=True)
-    start = await response.content.readuntil(b"\n\n") + await response.content.readuntil(b"\n\n")
+    start = b"".join([await response.content.readuntil(b"\n\n") for _ in ("role", "first", "second")])
     return asyncio.create_task(Reply.of(response, start))
 
 
-def assert_cut_with_an_error(reply):
-    assert (reply.text, reply.done, reply.error["code"]) == (expected(count=2), False, "engine_failed")
+def assert_cut_with_an_error(reply, code="engine_failed"):
+    assert (reply.text, reply.done, reply.error["code"]) == (expected(count=2), False, code)
 
 
 @pytest.mark.parametrize("fault", ["500", "dead", "aborts", "pod gone"])
@@ -44,30 +44,31 @@ async def test_a_request_that_fails_everywhere_stops_after_a_few_engines(rig):
         assert sum(len(pod.vllm.requests) for pod in pods) == attempts
 
 
-async def test_an_engine_that_dies_in_mid_stream_gives_an_error_event(rig):
+async def test_a_stream_whose_only_engine_dies_for_good_gets_an_error_event(rig):
     pod = await rig.engine()
-    await rig.start()
+    await rig.start(hold_seconds=0)
     reading = await paused_stream(rig, pod)
-    await pod.vllm.kill()
-    assert_cut_with_an_error(await reading)
+    await pod.stack.aclose()
+    reply = await reading
+    assert (reply.text, reply.done, reply.error["type"]) == (expected(count=2), False, "server_error")
 
 
-async def test_a_stream_that_vllm_aborts_does_not_look_finished(rig):
+async def test_a_stream_that_vllm_aborts_is_resumed_and_does_not_look_finished(rig):
     pod = await rig.engine()
     pod.vllm.abort_at = 2
     await rig.start()
-    reading = await paused_stream(rig, pod)
-    pod.vllm.resume.set()
-    assert_cut_with_an_error(await reading)
+    reply = await rig.ask(stream=True)
+    assert (reply.text, reply.done) == (expected(), True)
+    assert "abort" not in str(reply.documents)
 
 
 async def test_an_engine_that_falls_silent_leaves_the_table_and_its_streams_end(rig, monkeypatch):
     pod = await rig.engine()
-    await rig.start(silence_seconds=4)
+    await rig.start(silence_seconds=3, hold_seconds=0)
     reading = await paused_stream(rig, pod)
     rig.listed.clear()
     monkeypatch.setattr("oarlock_workers.engine.protocol.HEARTBEAT_SECONDS", 600)
-    assert_cut_with_an_error(await reading)
+    assert_cut_with_an_error(await reading, "no_engine")
     assert rig.fleet.ready == {}
 
 
@@ -107,7 +108,7 @@ async def test_a_stream_that_outlasts_the_routers_drain_gets_an_error_event(rig)
     await rig.start()
     reading = await paused_stream(rig, pod)
     rig.stop.set()
-    assert_cut_with_an_error(await reading)
+    assert_cut_with_an_error(await reading, "router_stopping")
 
 
 async def test_a_request_waits_a_while_for_an_engine(rig):

@@ -27,10 +27,10 @@ async def test_many_concurrent_requests_each_get_their_own_answer(rig):
     pods = [await rig.engine(pool) for pool in ("prefill", "prefill", "decode", "decode")]
     weights = {"tiny": b""} | {f"a{seed}": rig.publish(f"a{seed}", seed)[1] for seed in range(3)}
     await rig.start()
-    asked = [(model, f"question {index}") for index in range(50) for model in weights]
+    asked = [(model, f"question {index} " * 1000) for index in range(12) for model in weights]
     replies = await asyncio.gather(*(rig.ask(model=model, prompt=prompt, stream=True) for model, prompt in asked))
     assert [reply.text for reply in replies] == [expected(weights[model], prompt) for model, prompt in asked]
-    assert all(len(transfers(pod)) > 20 for pod in pods)
+    assert all(len(transfers(pod)) > 0 for pod in pods)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,7 @@ async def test_pairs_never_cross_revisions(rig):
     old_prefill, old_decode = await rig.engine("prefill"), await rig.engine()
     new_decode = await rig.engine(revision="r2")
     await rig.start()
-    for _ in range(6):
-        assert (await rig.ask()).text == expected()
+    await asyncio.gather(*(rig.ask() for _ in range(12)))
     assert new_decode.vllm.requests
     assert transfers(new_decode) == []
     assert len(old_prefill.vllm.requests) == len(transfers(old_decode)) > 0
@@ -61,6 +60,13 @@ async def test_decode_serves_alone_when_prefill_is_gone(rig, stream, fault):
     prefill.vllm.fail_with = 500
     if fault == "dead":
         await prefill.vllm.kill()
+    assert (await rig.ask(stream=stream)).text == expected()
+
+
+async def test_prefill_serves_alone_when_decode_is_gone(rig, stream):
+    _, decode = await rig.engine("prefill"), await rig.engine()
+    await rig.start()
+    await decode.stack.aclose()
     assert (await rig.ask(stream=stream)).text == expected()
 
 

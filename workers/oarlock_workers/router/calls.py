@@ -12,6 +12,8 @@ import orjson
 from oarlock_workers.engine import protocol
 from oarlock_workers.engine.web import Refusal
 from oarlock_workers.router.names import Adapter
+from oarlock_workers.router.prompts import BLOCK_BYTES, Prompt, TokenRate
+from oarlock_workers.router.routing import Demand
 
 MAX_NESTING = 254
 """orjson's own bound, which spares the router a walk through every body."""
@@ -22,12 +24,13 @@ _INTERNAL_FIELDS = (
     "ec_transfer_params",
     "vllm_xargs",
     "mm_payload",
+    "return_mm_kwargs",
     "media_io_kwargs",
     "priority",
     "request_id",
     "session_id",
 )
-_NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options")
+_NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options", "return_token_ids")
 
 
 def parse(data: bytes) -> dict[str, Any]:
@@ -50,41 +53,55 @@ class Call:
     model: str
     """The name that the engine knows: the base model's, or an adapter's digest."""
     adapter: Adapter | None
-    body: dict[str, Any]
+    key: bytes
     encoded: bytes
+    prompt: Prompt
+    max_tokens: int | None
+    streamed: bool
+    splittable: bool
+    hides_token_ids: bool
+    """Whether the router asked for them, in order to resume the stream, and the client did not."""
 
     @classmethod
-    def of(cls, path: str, body: dict[str, Any], target: Adapter | str, key: bytes) -> Call:
+    def of(cls, path: str, body: dict[str, Any], target: Adapter | str, key: bytes, share_cache: bool) -> Call:
         adapter = target if isinstance(target, Adapter) else None
-        body["model"] = model = target.digest if isinstance(target, Adapter) else target
+        model = target.digest if isinstance(target, Adapter) else target
+        streamed = path != protocol.EMBEDDINGS and body.get("stream") is True
+        # Asking for token ids takes the prompt out of an echo.
+        hides_token_ids = streamed and not (body.get("return_token_ids") or body.get("echo"))
+        limit = 1 if path == protocol.EMBEDDINGS else body.get("max_completion_tokens") or body.get("max_tokens")
         try:
             # Timing shows what is in a prefix cache, so each API key has its own.
-            body["cache_salt"] = hashlib.sha256(key + orjson.dumps(body.get("cache_salt"))).hexdigest()[:32]
-            return cls(path, model, adapter, body, orjson.dumps(body))
+            salt = hashlib.sha256((b"" if share_cache else key) + orjson.dumps(body.get("cache_salt"))).hexdigest()[:32]
+            body = body | {"model": model, "cache_salt": salt} | ({"return_token_ids": True} if hides_token_ids else {})
+            encoded, prompt = orjson.dumps(body), Prompt.of(body, model + salt)
         except orjson.JSONEncodeError:
             raise Refusal(400, "invalid_json", f"the body is nested deeper than {MAX_NESTING} levels") from None
+        max_tokens = limit if isinstance(limit, int) and limit > 0 else None
+        splittable = path != protocol.EMBEDDINGS and max_tokens != 1 and is_one_plain_answer(body)
+        return cls(path, model, adapter, key, encoded, prompt, max_tokens, streamed, splittable, hides_token_ids)
 
     @property
-    def digest(self) -> str | None:
-        return self.adapter.digest if self.adapter else None
+    def body(self) -> dict[str, Any]:
+        """Parsed anew: few calls need it, and a long stream shouldn't keep its prompt twice."""
+        body: dict[str, Any] = orjson.loads(self.encoded)
+        return body
 
     @property
     def headers(self) -> dict[str, str]:
         return {protocol.ADAPTER_HEADER: self.adapter.digest} if self.adapter else {}
 
-    @property
-    def splittable(self) -> bool:
-        """A prefill's blocks can be read once, and come without the prompt's log probabilities."""
-        body, prompt = self.body, self.body.get("prompt")
-        several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-        return not (
-            self.path == protocol.EMBEDDINGS
-            or several_prompts
-            or body.get("n") not in (None, 1)
-            or body.get("prompt_logprobs") is not None
-            or body.get("prompt_embeds") is not None
-            or body.get("use_beam_search")
-            or body.get("echo")
+    def demand(self, rate: TokenRate) -> Demand:
+        size = rate.bytes_per_token(self.prompt)
+        return Demand(
+            prompt_tokens=max(round(self.prompt.size / size), 1),
+            max_tokens=self.max_tokens,
+            prefix=self.prompt.prefix,
+            block_tokens=BLOCK_BYTES / size,
+            adapter=self.adapter.digest if self.adapter else None,
+            splittable=self.splittable,
+            streamed=self.streamed,
+            key=self.key.hex(),
         )
 
     def for_prefill(self) -> bytes:
@@ -93,3 +110,16 @@ class Call:
 
     def for_decode(self, transfer: dict[str, Any]) -> bytes:
         return b'{"kv_transfer_params":%b,%b' % (orjson.dumps(transfer), self.encoded[1:])
+
+
+def is_one_plain_answer(body: dict[str, Any]) -> bool:
+    """A prefill's blocks can be read once, and come without the prompt's log probabilities."""
+    prompt = body.get("prompt")
+    return not (
+        (isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int))
+        or body.get("n") not in (None, 1)
+        or body.get("prompt_logprobs") is not None
+        or body.get("prompt_embeds") is not None
+        or body.get("use_beam_search")
+        or body.get("echo")
+    )

@@ -1,7 +1,7 @@
-"""Takes one call through prefill and decode, and tries elsewhere if an engine fails before the first token.
+"""One attempt at a call: a place in the queue, prefill, and decode up to its first token.
 
-A prefill engine lends its KV blocks for a lease. A decode that reads them later gets another request's blocks and
-answers with wrong text, and no error. So decode is chosen, and has its adapter, before prefill starts; parameters are
+A prefill engine lends its KV blocks for a lease. A decode that reads them later may get another request's blocks and
+answer with wrong text, and no error. So decode is chosen, and has its adapter, before prefill starts; parameters are
 sent once, only in the first half of the lease; and a stream whose first token comes after the lease is thrown away.
 """
 
@@ -10,26 +10,24 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-import aiohttp
 import orjson
 
-from oarlock_workers.engine import protocol
+from oarlock_workers.engine import ledger, protocol
 from oarlock_workers.engine.web import Refusal
-from oarlock_workers.router import metrics
-from oarlock_workers.router.answers import Answer, engine_failed, refusal_from
+from oarlock_workers.router import metrics, peers
+from oarlock_workers.router.admission import Admission
 from oarlock_workers.router.calls import Call
-from oarlock_workers.router.fleet import Engine, Fleet
-from oarlock_workers.router.policy import Demand, Route, choose
+from oarlock_workers.router.events import ABORTED, DATA, Events, engine_failed, refusal_from
+from oarlock_workers.router.fleet import Engine
+from oarlock_workers.router.routing import Route
+from oarlock_workers.router.upstream import Broken, Reply
 
 log = logging.getLogger(__name__)
 
-MAX_ATTEMPTS = 3
-"""Also bounds how many engines a request that crashes them can take down."""
+_ELAPSED = protocol.ELAPSED_HEADER.lower().encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,104 +37,104 @@ class _Transfer:
     expires_at: float
 
 
-@dataclass(slots=True)
-class _Progress:
-    """What a request has learned from its failed attempts."""
+class Attempt:
+    """Leaving the context releases the engines, and aborts their work if the answer isn't complete."""
 
-    avoid: set[Engine]
-    may_split: bool
-    transferred: bool = False
+    def __init__(self, call: Call, route: Route, admission: Admission) -> None:
+        self.engine = cast(Engine, route.decode)
+        self.transferred = False
+        self.answer_tokens = 0
+        """Set for an answer that ran to its end at the engine's own pace, which routing learns from."""
+        self.events: Events | None = None
+        """The rest of the answer, if it is a stream."""
+        self._call, self._route, self._admission = call, route, admission
+        self._reply: Reply | None = None
 
+    def __enter__(self) -> Attempt:
+        return self
 
-class Dispatcher:
-    def __init__(self, fleet: Fleet, catalog: str | None, hold_seconds: float) -> None:
-        self._fleet, self._catalog, self._hold_seconds = fleet, catalog, hold_seconds
+    def __exit__(self, *_: object) -> None:
+        if self._reply:
+            self._reply.__exit__()
+        self._admission.finish(self._route, self.answer_tokens)
 
-    @asynccontextmanager
-    async def answer(self, call: Call) -> AsyncIterator[Answer]:
-        """Leaving the context releases the engine, and aborts its work if the answer isn't complete."""
-        progress = _Progress(set(), call.splittable)
-        route = self._route(call, progress) or await self._hold(call, progress)
-        for attempt in range(1, MAX_ATTEMPTS + 1):
-            async with AsyncExitStack() as stack:
-                stack.enter_context(route.decode.reserved(call.digest))
-                try:
-                    answer = await self._attempt(call, route, progress, stack)
-                except aiohttp.ClientError:
-                    failure = engine_failed()
-                except Refusal as refusal:
-                    if refusal.status < 500:
-                        raise
-                    failure = refusal
-                else:
-                    yield answer
-                    return
-            log.warning("attempt %d on %s failed: %s", attempt, route.decode.address, failure.code)
-            metrics.FAILED_ATTEMPTS.labels("decode").inc()
-            progress.avoid.add(route.decode)
-            # The fault may have been the transfer's. Decode can do without one, even this same engine.
-            progress.may_split &= not progress.transferred
-            another = self._route(call, progress) or (Route(route.decode, None) if progress.transferred else None)
-            if another is None:
-                break
-            route = another
-        raise failure
-
-    def _route(self, call: Call, progress: _Progress) -> Route[Engine] | None:
-        # During a rollout, engines may differ in their model's name or their catalog.
-        able = (
-            engine
-            for engine in self._fleet.ready.values()
-            if (engine.state.catalog == self._catalog if call.adapter else engine.state.model == call.model)
-        )
-        return choose(able, Demand(call.digest, progress.may_split), progress.avoid)
-
-    async def _hold(self, call: Call, progress: _Progress) -> Route[Engine]:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(self._hold_seconds):
-                while (route := self._route(call, progress)) is None:
-                    await self._fleet.until_it_grows()
-                return route
-        raise Refusal(503, "no_engine", "no engine is ready; the ServingDeployment's conditions say why")
-
-    async def _attempt(self, call: Call, route: Route[Engine], progress: _Progress, stack: AsyncExitStack) -> Answer:
-        progress.transferred = False
-        transfer = await _prefill(call, route.prefill, route.decode) if route.prefill else None
-        body, headers = call.encoded, call.headers
-        if transfer and (fresh_for := transfer.send_by - time.monotonic()) > 0:
-            body, headers = call.for_decode(transfer.parameters), headers | {protocol.FRESH_FOR_HEADER: str(fresh_for)}
-            progress.transferred = True
-        metrics.PREFILLS.labels("prefill" if progress.transferred else "decode").inc()
-        answer = await Answer.begin(await stack.enter_async_context(await route.decode.post(call.path, body, headers)))
-        if transfer and progress.transferred and answer.streamed and time.monotonic() > transfer.expires_at:
+    async def begin(self) -> bytes:
+        """The whole of a plain answer, or the first events of a stream."""
+        call, transfer = self._call, None
+        if self._route.prefill:
+            transfer = await self._prefill(cast(Engine, self._route.prefill))
+            self.transferred = transfer is not None and transfer.send_by > time.monotonic()
+            self._admission.balancer.prefilled(self._route, time.monotonic(), transferred=self.transferred)
+            self._admission.reconsider()
+        metrics.PREFILLS.labels("prefill" if self.transferred else "decode").inc()
+        if not (transfer and self.transferred):
+            return await self.send(call.encoded)
+        fresh = {protocol.FRESH_FOR_HEADER: str(transfer.send_by - time.monotonic())}
+        first = await self.send(call.for_decode(transfer.parameters), fresh)
+        if self.events and time.monotonic() > transfer.expires_at:
             raise Refusal(503, "stale_transfer", "the first token came after the KV lease had ended")
-        return answer
+        return first
 
+    async def send(self, body: bytes, headers: dict[str, str] | None = None) -> bytes:
+        headers = (headers or {}) | self._headers(computes=not self.transferred)
+        reply = self._reply = await self.engine.post(self._call.path, body, headers)
+        if reply.status != 200:
+            raise refusal_from(reply.status, await reply.read())
+        if not reply.headers.get(b"content-type", b"").startswith(b"text/event-stream"):
+            if ABORTED in (whole := await reply.read()) or not whole:
+                raise engine_failed()
+            return whole
+        self.events = Events(reply)
+        while DATA not in (first := await self.events.next()):  # Comments only keep a connection alive.
+            pass
+        self._admission.balancer.first_token(self._route, time.monotonic())
+        self._admission.reconsider()
+        return first
 
-async def _prefill(call: Call, prefill: Engine, decode: Engine) -> _Transfer | None:
-    """None if prefill fails for any reason: decode then does the work, or gives the true error for a bad request."""
-    with prefill.reserved(call.digest):
-        if call.digest and call.digest not in decode.state.adapters:
-            loads = await asyncio.gather(_load(call, decode), _load(call, prefill), return_exceptions=True)
-            if loads[0]:
-                raise loads[0]
+    async def keep_connection(self) -> None:
+        """The end of a stream's body comes just after its last event."""
+        if self._reply:
+            try:
+                async with asyncio.timeout(1):
+                    await self._reply.read()
+            except (Broken, TimeoutError):
+                pass
+
+    async def detokenize(self, token_ids: list[int]) -> str:
+        body = orjson.dumps({"tokens": token_ids})
+        return str(orjson.loads(await _ask(self.engine, protocol.DETOKENIZE_PATH, body, {}))["prompt"])
+
+    def _headers(self, *, computes: bool) -> dict[str, str]:
+        return self._call.headers | {ledger.NOTE_HEADER: peers.note(self._route.demand, computes=computes)}
+
+    async def _prefill(self, prefill: Engine) -> _Transfer | None:
+        """None if prefill fails for any reason: decode then does the work, or gives a bad request's true error."""
+        call = self._call
+        if call.adapter and call.adapter.digest not in self.engine.adapters:
+            loads = (_ask(engine, protocol.LOAD_PATH, b"", call.headers) for engine in (self.engine, prefill))
+            outcome, _ = await asyncio.gather(*loads, return_exceptions=True)
+            if isinstance(outcome, BaseException):
+                raise outcome
         sent_at = time.monotonic()
         try:
-            async with await prefill.post(call.path, call.for_prefill(), call.headers) as reply:
-                data = await reply.read()
-            if 400 <= reply.status < 500 and reply.status != 401:
+            with await prefill.post(call.path, call.for_prefill(), self._headers(computes=True)) as reply:
+                data, status, headers = await reply.read(), reply.status, reply.headers
+            if 400 <= status < 500 and status != 401:
                 return None
             parameters = orjson.loads(data)["kv_transfer_params"]
             # Counted from the sending, so that time for which the reply lay unread counts against the lease.
-            began, lease = sent_at + float(reply.headers[protocol.ELAPSED_HEADER]), prefill.state.kv_lease_seconds
-        except (aiohttp.ClientError, ValueError, KeyError):
+            began, lease = sent_at + float(headers[_ELAPSED]), prefill.state.kv_lease_seconds
+        except (Broken, ValueError, KeyError):
             log.warning("prefill on %s failed", prefill.address)
             metrics.FAILED_ATTEMPTS.labels("prefill").inc()
+            prefill.failed_at = time.monotonic()
             return None
-    return _Transfer(parameters, began + lease / 2, began + lease) if parameters else None
+        return _Transfer(parameters, began + lease / 2, began + lease) if parameters else None
 
 
-async def _load(call: Call, engine: Engine) -> None:
-    async with await engine.post(protocol.LOAD_PATH, b"", call.headers) as reply:
+async def _ask(engine: Engine, path: str, body: bytes, headers: dict[str, str]) -> bytes:
+    with await engine.post(path, body, headers) as reply:
+        data = await reply.read()
         if reply.status != 200:
-            raise refusal_from(reply.status, await reply.read())
+            raise refusal_from(reply.status, data)
+        return data

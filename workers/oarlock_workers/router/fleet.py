@@ -8,20 +8,20 @@ can or can't serve, whatever the operator, the API server and DNS caches are doi
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
+import math
 import socket
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
-from weakref import WeakSet
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 
-import aiohttp
-from aiohttp.http import HttpProcessingError
-
-from oarlock_workers.engine import protocol
+from oarlock_workers.engine import ledger, protocol
 from oarlock_workers.engine.protocol import EngineState
 from oarlock_workers.engine.web import KeyRing
+from oarlock_workers.router.admission import Admission
+from oarlock_workers.router.peers import Peers
+from oarlock_workers.router.routing import Balancer, Replica
+from oarlock_workers.router.upstream import Broken, Reply, Upstream
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,6 @@ Discover = Callable[[], Awaitable[set[str]]]
 
 _DISCOVER_SECONDS = 1.0
 _RECONNECT_SECONDS = 0.25
-_CONNECT_SECONDS = 5
-_choices = itertools.count(1)
 
 
 def dns(host: str, port: int) -> Discover:
@@ -46,164 +44,151 @@ def dns(host: str, port: int) -> Discover:
     return discover
 
 
-class Engine:
-    """One sidecar, with connections of its own, so that all its requests can be ended when it falls silent."""
+class Link:
+    """Connections to one sidecar, kept together so that all its requests can be ended when it falls silent."""
 
-    state: EngineState
+    def __init__(self, address: str, tokens: KeyRing, router: str) -> None:
+        self.upstream = Upstream(address)
+        self._tokens, self._router = tokens, router
 
-    def __init__(self, address: str, tokens: KeyRing) -> None:
-        self.address = address
-        self.last_chosen = 0
-        self._tokens = tokens
-        self._ours: Counter[str | None] = Counter()  # this router's requests, by adapter
-        self._own_load = self._others_load = 0
-        self._lately_used: set[str] = set()
-        self._replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
-        self._session = aiohttp.ClientSession(
-            f"http://{address}",
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-            skip_auto_headers=("User-Agent", "Accept", "Accept-Encoding"),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
+    async def request(self, method: str, path: str, headers: Mapping[str, str], body: bytes = b"") -> Reply:
+        ours = {"Authorization": f"Bearer {self._tokens.any_key()}", ledger.ROUTER_HEADER: self._router}
+        return await self.upstream.request(method, path, {**headers, **ours}, body)
 
-    @property
-    def pool(self) -> str:
-        return self.state.pool
+    async def follow(self, path: str, on_line: Callable[[bytes], None], silence_seconds: float | None) -> None:
+        async with asyncio.timeout(silence_seconds) as silence:
+            with await self.request("GET", path, {}) as reply:
+                rest = b""
+                while reply.status == 200 and (data := await reply.some()):
+                    if silence_seconds:
+                        silence.reschedule(asyncio.get_running_loop().time() + silence_seconds)
+                    *lines, rest = (rest + data).split(b"\n")
+                    for line in lines:
+                        on_line(line)
 
-    @property
-    def revision(self) -> str:
-        return self.state.revision
+    async def retire(self) -> None:
+        """An engine that has left may have written answers that slow clients are still reading."""
+        try:
+            while len(self.upstream.connections) > len(self.upstream.idle):  # noqa: ASYNC110
+                await asyncio.sleep(_RECONNECT_SECONDS)
+        finally:
+            self.upstream.close()
+
+
+class Engine(Replica):
+    """From when an engine is ready until it is not. One that comes back has lost its caches, and is another."""
+
+    def __init__(self, address: str, link: Link, state: EngineState) -> None:
+        super().__init__(address, state.pool, state.revision)
+        self.address, self._link = address, link
+        self.update(state)
 
     @property
     def load(self) -> int:
-        return self._own_load + self._others_load
+        """Requests in flight, from all routers."""
+        return self.requests
 
-    def holds(self, adapter: str) -> bool:
-        """Or is about to: requests for an adapter that is still loading should wait there, not load it elsewhere."""
-        return adapter in self.state.adapters or adapter in self._ours or adapter in self._lately_used
+    def update(self, state: EngineState) -> None:
+        self.state, self.adapters, load = state, state.adapters, state.load
+        self.kv_tokens, self.adapter_slots = load.kv_tokens or math.inf, load.adapter_slots or math.inf
+        self.report(load.running, load.waiting, load.kv_usage)
 
-    def report(self, state: EngineState) -> None:
-        self.state = state
-        self._others_load = max(0, state.requests - self._own_load)
-        self._lately_used.clear()
+    async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Reply:
+        """Use the reply in a `with`. Raises `Broken`."""
+        return await self._link.request("POST", path, headers, body)
 
-    @contextmanager
-    def reserved(self, adapter: str | None) -> Iterator[None]:
-        self.last_chosen = next(_choices)
-        self._own_load += 1
-        self._ours[adapter] += 1
-        try:
-            yield
-        finally:
-            self._own_load -= 1
-            self._ours[adapter] -= 1
-            if not self._ours[adapter]:
-                del self._ours[adapter]
-            if adapter:
-                self._lately_used.add(adapter)
+    async def follow_peers(self, on_change: Callable[[], None]) -> None:
+        peers = Peers(self)
 
-    async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
-        if self._session.closed:
-            raise aiohttp.ClientConnectionError("the engine is gone")
-        reply = await self._session.post(
-            path, data=body, headers={**headers, **self._authorization()}, allow_redirects=False
-        )
-        self._replies.add(reply)
-        return reply
+        def on_line(line: bytes) -> None:
+            peers.apply(line)
+            on_change()
 
-    async def follow(self, silence_seconds: float, on_report: Callable[[Engine], None]) -> None:
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=silence_seconds)
-        async with self._session.get(protocol.STATE_PATH, headers=self._authorization(), timeout=timeout) as response:
-            response.raise_for_status()
-            async for line in response.content:
-                self.report(EngineState.model_validate_json(line))
-                on_report(self)
-
-    async def until_unused(self) -> None:
-        while self._own_load:  # noqa: ASYNC110
-            await asyncio.sleep(_RECONNECT_SECONDS)
-
-    async def close(self) -> None:
-        for reply in [*self._replies]:
-            reply.close()  # Closing the session alone would leave its reader waiting.
-        await self._session.close()
-
-    def _authorization(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self._tokens.any_key()}"}
+        while True:
+            with suppress(Broken, ValueError):
+                await self._link.follow(ledger.PATH, on_line, None)
+            peers.forget()
+            await asyncio.sleep(_DISCOVER_SECONDS)
 
 
 class Fleet:
-    def __init__(self, discover: Discover, tokens: KeyRing, silence_seconds: float = 15) -> None:
+    def __init__(
+        self, discover: Discover, tokens: KeyRing, silence_seconds: float = 15, balancer: Balancer | None = None
+    ) -> None:
         self.ready: dict[str, Engine] = {}
+        self.admission = Admission(balancer or Balancer())
         self.surveyed = asyncio.Event()
         """Set once every engine that was listed at the start has been tried."""
         self._discover, self._tokens, self._silence_seconds = discover, tokens, silence_seconds
+        self._router = uuid.uuid4().hex
         self._listed: set[str] = set()
         self._followed: set[str] = set()
         self._untried: set[str] = set()
-        self._grew = asyncio.Event()
-
-    async def until_it_grows(self) -> None:
-        await self._grew.wait()
+        self._following_peers: dict[str, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
         """Cancelling this ends every request that is still in flight."""
-        async with asyncio.TaskGroup() as tasks:
-            while True:
-                try:
-                    self._listed = await self._discover()
-                except OSError as error:
-                    log.warning("keeping the known engines, as looking them up failed: %s", error)
-                else:
-                    for address in self._listed - self._followed:
-                        self._followed.add(address)
-                        self._untried.add(address)
-                        tasks.create_task(self._follow(address, tasks))
-                    self._tried("")
-                await asyncio.sleep(_DISCOVER_SECONDS)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                while True:
+                    try:
+                        self._listed = await self._discover()
+                    except OSError as error:
+                        log.warning("keeping the known engines, as looking them up failed: %s", error)
+                    else:
+                        for address in self._listed - self._followed:
+                            self._followed.add(address)
+                            self._untried.add(address)
+                            tasks.create_task(self._follow(address, tasks))
+                        self._tried("")
+                    await asyncio.sleep(_DISCOVER_SECONDS)
+        finally:
+            self.admission.close()
 
     async def _follow(self, address: str, tasks: asyncio.TaskGroup) -> None:
         while address in self._listed:
-            engine = Engine(address, self._tokens)
+            link = Link(address, self._tokens, self._router)
+
+            def on_line(line: bytes, link: Link = link) -> None:
+                self._on_report(address, link, EngineState.model_validate_json(line), tasks)
+
             silent = True
             try:
-                await engine.follow(self._silence_seconds, self._on_report)
+                with suppress(Broken, ValueError):  # Or another pod has the address by now.
+                    await link.follow(protocol.STATE_PATH, on_line, self._silence_seconds)
                 silent = False
             except TimeoutError:
                 continue
-            except (aiohttp.ClientError, HttpProcessingError, ValueError):  # Or another pod has the address by now.
-                silent = False
             finally:
                 self._tried(address)
-                if self.ready.pop(address, None):
-                    log.warning("engine %s %s", address, "fell silent" if silent else "is gone")
+                self._drop(address, "fell silent" if silent else "is gone")
                 if silent:
-                    await engine.close()
-            tasks.create_task(_retire(engine))
+                    link.upstream.close()
+            tasks.create_task(link.retire())
             await asyncio.sleep(_RECONNECT_SECONDS)
         self._followed.remove(address)
 
-    def _on_report(self, engine: Engine) -> None:
-        if engine.state.ready and engine.address not in self.ready:
-            log.info("engine %s is ready: %s of revision %s", engine.address, engine.pool, engine.revision)
-            self.ready[engine.address] = engine
-            self._grew.set()
-            self._grew = asyncio.Event()
-        elif not engine.state.ready and engine.address in self.ready:
-            del self.ready[engine.address]
-            log.info("engine %s takes no more requests", engine.address)
-        self._tried(engine.address)
+    def _on_report(self, address: str, link: Link, state: EngineState, tasks: asyncio.TaskGroup) -> None:
+        if not state.ready:
+            self._drop(address, "takes no more requests")
+        elif engine := self.ready.get(address):
+            engine.update(state)
+        else:
+            log.info("engine %s is ready: %s of revision %s", address, state.pool, state.revision)
+            engine = self.ready[address] = Engine(address, link, state)
+            self.admission.balancer.add(engine)
+            self._following_peers[address] = tasks.create_task(engine.follow_peers(self.admission.reconsider))
+        self.admission.reconsider()
+        self._tried(address)
+
+    def _drop(self, address: str, why: str) -> None:
+        if engine := self.ready.pop(address, None):
+            log.info("engine %s %s", address, why)
+            self.admission.balancer.remove(engine)
+            self._following_peers.pop(address).cancel()
+            self.admission.reconsider()
 
     def _tried(self, address: str) -> None:
         self._untried.discard(address)
         if not self._untried:
             self.surveyed.set()
-
-
-async def _retire(engine: Engine) -> None:
-    """An engine that has left may have written answers that slow clients are still reading."""
-    try:
-        await engine.until_unused()
-    finally:
-        await engine.close()

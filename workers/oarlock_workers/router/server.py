@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
 from aiohttp import web
@@ -15,31 +14,23 @@ from prometheus_client import generate_latest
 from oarlock_workers.engine import protocol
 from oarlock_workers.engine.web import InFlight, KeyRing, Refusal, listening, openai_errors
 from oarlock_workers.router import calls, metrics
-from oarlock_workers.router.dispatch import Dispatcher
+from oarlock_workers.router.admission import Overloaded, Shares
+from oarlock_workers.router.answers import Answer
 from oarlock_workers.router.fleet import Fleet
 from oarlock_workers.router.names import Adapter, Names, unknown_model
+from oarlock_workers.router.prompts import TokenRate
+from oarlock_workers.router.settings import Settings
 
 _CLIENT_LEFT = 499
-
-
-@dataclass(frozen=True)
-class Settings:
-    model: str
-    catalog: str | None = None
-    """As engines report it."""
-    hold_seconds: float = 10
-    """How long a request waits for an engine when none is ready."""
-    max_requests: int = 10_000
-    max_held_bytes: int = 512 << 20
-    """Of request bodies, which are kept in case they have to be sent again."""
 
 
 class Router:
     def __init__(self, settings: Settings, keys: KeyRing, fleet: Fleet, names: Names | None) -> None:
         self._settings, self._keys, self._fleet, self._names = settings, keys, fleet, names
-        self._dispatcher = Dispatcher(fleet, settings.catalog, settings.hold_seconds)
+        self._rate = TokenRate()
         self._in_flight = InFlight()
-        self._held_bytes = 0
+        self._places = Shares("requests", settings.max_requests)
+        self._memory = Shares("memory for bodies", settings.max_held_bytes)
         self._draining = False
         self._started = int(time.time())
 
@@ -82,31 +73,48 @@ class Router:
             response.headers["Connection"] = "close"
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
-        started, status, held = time.monotonic(), _CLIENT_LEFT, 0
+        arrived, status = time.monotonic(), _CLIENT_LEFT
         try:
             key = self._keys.identify(request)
-            if self._in_flight.count >= self._settings.max_requests or self._held_bytes > self._settings.max_held_bytes:
-                raise Refusal(429, "overloaded", "the router is serving as many requests as it can")
-            with self._in_flight.one():
-                held = len(data := await request.read())
-                self._held_bytes += held
-                body = calls.parse(data)
-                call = calls.Call.of(request.path, body, await self._target(body.get("model")), key)
-                with suppress(ConnectionError):
-                    async with self._dispatcher.answer(call) as answer:
-                        if answer.streamed:
-                            metrics.FIRST_BYTE.observe(time.monotonic() - started)
-                        response = await answer.send(request, call)
-                        status = response.status
-                        metrics.DURATION.observe(time.monotonic() - started)
-                        return response
-                return web.Response(status=_CLIENT_LEFT)
+            with ExitStack() as held:
+                held.enter_context(self._in_flight.one())
+                body = calls.parse(await self._read(request, key, held))
+                target = await self._target(body.get("model"))
+                call = calls.Call.of(request.path, body, target, key, self._settings.share_prefix_cache)
+                del body
+                answer = Answer(call, self._fleet, self._rate, self._settings, arrived)
+                metrics.OFFERED.observe(answer.demand.prompt_tokens)
+                response = await answer.send(request)
+                status = response.status
+                metrics.DURATION.observe(time.monotonic() - arrived)
+                return response
         except (Refusal, web.HTTPException) as refusal:
             status = refusal.status
             raise
+        except (ConnectionError, TimeoutError):
+            if request.transport:
+                request.transport.abort()
+            return web.Response(status=_CLIENT_LEFT)
         finally:
-            self._held_bytes -= held
             metrics.REQUESTS.labels(request.path, status).inc()
+
+    async def _read(self, request: web.Request, key: bytes, held: ExitStack) -> bytes:
+        """A body counts against its key as it arrives, unpacked, whatever its headers say."""
+        parts, size = [], 0
+        try:
+            held.enter_context(self._places.taken(key, 1))
+            async with asyncio.timeout(self._settings.stall_seconds):
+                while part := await request.content.readany():
+                    if (size := size + len(part)) > protocol.MAX_BODY_BYTES:
+                        raise web.HTTPRequestEntityTooLarge(protocol.MAX_BODY_BYTES, size)
+                    parts.append(part)
+                    held.enter_context(self._memory.taken(key, len(part)))
+        except TimeoutError:
+            raise Refusal(408, "body_too_slow", f"the body took over {self._settings.stall_seconds:g} s") from None
+        except Overloaded:
+            metrics.OFFERED.observe((request.content_length or size) / self._rate.of_text)
+            raise
+        return b"".join(parts)
 
     def _base_models(self) -> set[str]:
         """A model's old name answers for as long as engines of the old revision are up."""
@@ -143,7 +151,7 @@ class Router:
         return sum(engine.pool == pool for engine in self._fleet.ready.values())
 
     async def _can_answer(self, _: web.Request) -> web.Response:
-        return web.Response(status=200 if self._ready_engines("decode") else 503)
+        return web.Response(status=200 if self._fleet.ready else 503)
 
     async def _ready(self, _: web.Request) -> web.Response:
         """Also without engines: a client is better served by an error that says so than by a refused connection."""
@@ -154,6 +162,7 @@ class Router:
 
     async def _metrics(self, _: web.Request) -> web.Response:
         metrics.IN_FLIGHT.set(self._in_flight.count)
+        metrics.QUEUED.set(self._fleet.admission.balancer.waiting)
         for pool in ("prefill", "decode"):
             metrics.ENGINES.labels(pool).set(self._ready_engines(pool))
         return web.Response(body=generate_latest(), content_type="text/plain")

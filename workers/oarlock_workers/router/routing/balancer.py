@@ -108,6 +108,8 @@ class Balancer:
             if transferred:
                 route.prefill.first_token(route.prefill_work, now)
                 route.decode_work.sent_at = now
+                if not route.decode.speeds.prefill.samples:
+                    route.decode.speeds.prefill.become(route.prefill.speeds.prefill)
             else:
                 route.decode.finish(route.decode_work, now)
                 route.decode_work = route.decode.begin(route.demand, now)
@@ -131,6 +133,8 @@ class Balancer:
         route.decode_work = route.decode.begin(route.demand, now, computes=route.prefill is None)
         if route.prefill:
             route.prefill.last_chosen = route.decode.last_chosen
+            route.decode.speeds.transfers += 1
+            route.decode.speeds.transferred_at = now
             route.prefill_work = route.prefill.begin(route.demand, now)
         line = self._lines[route.demand.key]
         self._served_tokens = max(self._served_tokens, line.served_tokens)

@@ -13,6 +13,8 @@ _WORK_WEIGHT = 2
 """Computing a prompt delays its own request, and the next one as well."""
 _TOKENS_WEIGHED = 32
 """Clients feel the wait for an answer's first sentence most."""
+_SHUNNED_SECONDS = 5
+"""An engine that fails at once looks idle, and would otherwise draw every request."""
 _TRUSTED_SAMPLES = 3
 _REMEASURE_SECONDS = 60
 
@@ -62,7 +64,7 @@ class _Offer(NamedTuple):
 def choose(replicas: Iterable[Replica], demand: Demand, now: float, plan: Plan | None = None) -> Route | None:
     """Prefill is paired only within decode's revision. Either pool does both phases if the other is gone."""
     plan = plan or Plan()
-    usable = [replica for replica in replicas if demand.among is None or replica in demand.among]
+    usable = [replica for replica in replicas if demand.accepts is None or demand.accepts(replica)]
     decodes = [replica for replica in usable if replica.pool == "decode"]
     partners: dict[str, _Offer] = {}
     if decodes and demand.splittable:
@@ -80,9 +82,9 @@ def choose(replicas: Iterable[Replica], demand: Demand, now: float, plan: Plan |
         if partner := partners.get(replica.revision):
             # A prompt computed here also stalls every answer that is being generated, and those that follow.
             cost += offer.seconds * (1 + replica.requests)
-            transfer = replica.speeds.transfer
-            remote = partner.cost + admission[0] + transfer(replica.prefill(demand)[0])
-            unsure = transfer.samples < _TRUSTED_SAMPLES or now - transfer.measured_at > _REMEASURE_SECONDS
+            speeds = replica.speeds
+            remote = partner.cost + admission[0] + speeds.transfer(replica.prefill(demand)[0])
+            unsure = speeds.transfers < _TRUSTED_SAMPLES or now - speeds.transferred_at > _REMEASURE_SECONDS
             if remote < cost or (unsure and not partner.wait):
                 offer, cost, wait = partner, remote, max(partner.wait, admission[1])
         cost += min(_TOKENS_WEIGHED, replica.answer_tokens(demand)) * replica.step_seconds() * replica.pace(now)
@@ -97,16 +99,17 @@ def choose(replicas: Iterable[Replica], demand: Demand, now: float, plan: Plan |
 def _admitting(replica: Replica, demand: Demand, now: float, plan: Plan) -> tuple[float, float]:
     """The cost of getting into the replica's batch, and the part of it that is waiting."""
     wait = max(replica.room_wait(demand), plan.room.get(replica, 0))
+    cost = max(replica.failed_at + _SHUNNED_SECONDS - now, 0)
     if adapter := demand.adapter:
         wait = max(wait, slot_wait(replica, adapter, now)[0], plan.slots.get((replica, adapter), 0))
-        return wait + adapter_cost(replica, adapter), wait
-    return wait, wait
+        cost += adapter_cost(replica, adapter)
+    return cost + wait, wait
 
 
 def _computing(replica: Replica, demand: Demand, now: float, plan: Plan, admission: tuple[float, float]) -> _Offer:
     seconds, fixed = replica.prefill(demand)[1], replica.speeds.prefill.fixed
     backlog = replica.backlog(now) + plan.seconds.get(replica, 0)
-    cost = admission[0] + backlog + (fixed + _WORK_WEIGHT * seconds) * replica.pace(now)
+    cost = admission[0] + backlog + replica.overdue(now) + (fixed + _WORK_WEIGHT * seconds) * replica.pace(now)
     # An engine needs its next prompt a little early, to tokenize it and to fill its batch.
     wait = max(backlog - 2 * max(fixed, replica.step_seconds()), admission[1])
     return _Offer(cost, replica.last_chosen, replica, seconds, wait)

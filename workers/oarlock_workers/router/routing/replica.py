@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 
 from oarlock_workers.router.routing.prefixes import Prefixes
@@ -32,8 +32,8 @@ class Demand:
     """Otherwise, nobody sees when the first token comes."""
     key: str = ""
     """Keys get equal shares when requests have to wait."""
-    among: Set[Replica] | None = None
-    """The only replicas that may serve it."""
+    accepts: Callable[[Replica], bool] | None = None
+    """Which replicas may serve it, if not all."""
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +42,6 @@ class Work:
 
     demand: Demand
     tokens: int
-    """Of the prompt, as far as the engine would take it."""
     new_tokens: float
     seconds: float
     """Of prefill. Zero if the prompt's KV comes from another engine."""
@@ -61,7 +60,6 @@ class Replica:
     pool: str = "decode"
     revision: str = ""
     kv_tokens: float = math.inf
-    context_tokens: int = 1 << 30
     adapter_slots: float = math.inf
     """How many adapters one batch can mix."""
     adapters: Set[str] = frozenset()
@@ -72,6 +70,7 @@ class Replica:
     by_adapter: dict[str, list[Work]] = field(default_factory=dict)
     """The requests in flight that use an adapter, oldest first."""
     last_chosen: int = 0
+    failed_at: float = -math.inf
     _seats: float = _FIRST_SEATS
     _had_waiting: bool = False
     _held_tokens: float = 0
@@ -99,7 +98,7 @@ class Replica:
 
     def prefill(self, demand: Demand) -> tuple[float, float]:
         """The tokens that it would have to compute, and the seconds for that."""
-        tokens = min(demand.prompt_tokens, self.context_tokens)
+        tokens = self._taken(demand)
         new = max(tokens - self.prefixes.matched(demand.prefix) * demand.block_tokens, 1)
         speed = self.speeds.prefill
         return new, new * (speed.first + speed.second * (tokens - new / 2))
@@ -111,10 +110,15 @@ class Replica:
             spent = max(now - self._head_since, 0)
             if spent <= head.seconds:
                 return self._prefill_seconds - spent
-            if head.demand.streamed or self.pool == "prefill":
-                return self._prefill_seconds - head.seconds + (spent - head.seconds) * _OVERDUE_SHARE
+            if (head.demand.streamed or self.pool == "prefill") and not head.cold:
+                return self._prefill_seconds - head.seconds
             self._prefilled(head, self._head_since + head.seconds)
         return 0
+
+    def overdue(self, now: float) -> float:
+        """A reason to prefer another replica, but not to wait: one stuck request must not close an engine."""
+        head = next(iter(self._prefilling), None)
+        return max(now - self._head_since - head.seconds, 0) * _OVERDUE_SHARE if head else 0
 
     def step_seconds(self) -> float:
         return self.speeds.step(self.requests, self._held_tokens)
@@ -126,14 +130,14 @@ class Replica:
         """Seconds until enough answers have ended for it to have a seat and KV for the request."""
         if not self.requests:
             return 0
-        needed = min(demand.prompt_tokens, self.context_tokens) + self.answer_tokens(demand)
+        needed = self._taken(demand) + self.answer_tokens(demand)
         over = self._held_tokens * self._kv_scale + needed - _KV_FILL * self.kv_tokens
         share = max(over / max(self._held_tokens, 1), (self.requests + 1 - self._seats) / self.requests, 0)
         return min(share, 1) * self.speeds.answer_tokens * self.step_seconds()
 
     def begin(self, demand: Demand, now: float, *, computes: bool = True) -> Work:
         new, seconds = self.prefill(demand)
-        tokens = min(demand.prompt_tokens, self.context_tokens)
+        tokens = self._taken(demand)
         cold = demand.adapter is not None and demand.adapter not in self.adapters
         work = Work(demand, tokens, new, seconds * computes, tokens + self.answer_tokens(demand) / 2, now, cold)
         self.requests += 1
@@ -152,19 +156,11 @@ class Replica:
     def remember(self, demand: Demand) -> None:
         self.prefixes.use(demand.prefix, self.kv_tokens / demand.block_tokens)
 
-    def first_token(self, work: Work, now: float) -> None:
+    def first_token(self, work: Work, now: float, *, measured: bool = True) -> None:
         work.first_token_at, work.batch = now, (self.requests, self._held_tokens)
-        if not work.seconds:
-            self.speeds.transfer.learn(now - work.sent_at, now, work.new_tokens)
-        elif work in self._prefilling:
-            took, speed = now - max(self._head_since, work.sent_at), self.speeds.prefill
-            amounts = work.new_tokens, work.new_tokens * (work.tokens - work.new_tokens / 2)
-            if work.cold:
-                self.speeds.adapter_load.learn(took - speed(*amounts), now)
-            elif work is next(iter(self._prefilling)):
-                pace = self.pace(now)
-                self._pace, self._paced_at = pace + _PACE_LEARNING * (min(took / speed(*amounts), 4 * pace) - pace), now
-                speed.learn(took, now, *amounts)
+        if measured:
+            self._learn(work, now)
+        if work in self._prefilling:
             self._prefilled(work, now)
 
     def finish(self, work: Work, now: float, tokens: int = 0) -> None:
@@ -173,16 +169,33 @@ class Replica:
             self.speeds.answered(tokens)
         if tokens > 1 and work.first_token_at is not None:
             batch = (work.batch[0] + self.requests) / 2, (work.batch[1] + self._held_tokens) / 2
-            self.speeds.step.learn((now - work.first_token_at) / (tokens - 1), now, *batch)
+            self.speeds.step.learn((now - work.first_token_at) / (tokens - 1), *batch)
         if work in self._prefilling:
             self._prefilled(work, now)
         self.requests -= 1
         self._held_tokens = self._held_tokens - work.kv_tokens if self.requests else 0
         self.remember(work.demand)
         if adapter := work.demand.adapter:
+            if work.cold and (tokens or work.first_token_at is not None):
+                self.adapters = {*self.adapters, adapter}  # until the engine's next report says so
             self.by_adapter[adapter].remove(work)
             if not self.by_adapter[adapter]:
                 del self.by_adapter[adapter]
+
+    def _learn(self, work: Work, now: float) -> None:
+        speed, amounts = self.speeds.prefill, (work.new_tokens, work.new_tokens * (work.tokens - work.new_tokens / 2))
+        if not work.seconds:
+            self.speeds.transfer.learn(now - work.sent_at, work.new_tokens)
+        elif work.cold:
+            self.speeds.adapter_load.learn(now - work.sent_at - speed(*amounts))
+        elif work is next(iter(self._prefilling), None):
+            took, pace = now - max(self._head_since, work.sent_at), self.pace(now)
+            speed.learn(took, *amounts)
+            self._pace, self._paced_at = pace + _PACE_LEARNING * (min(took / speed(*amounts), 4 * pace) - pace), now
+
+    def _taken(self, demand: Demand) -> int:
+        """A prompt that can never fit is refused by the engine at once, so nobody should wait for it."""
+        return demand.prompt_tokens if demand.prompt_tokens < self.kv_tokens else 1
 
     def _prefilled(self, work: Work, at: float) -> None:
         if work is next(iter(self._prefilling)):
