@@ -50,6 +50,7 @@ class Feed:
 
         self._source = source
         self._device = device
+        self._ranks = ranks
         self._plan = plan()
         self._loaded: Iterator[Any] | None = None
         most_micro_batches = -(-min(source.order.batch_size, source.order.samples) // source.order.micro_batch_size)
@@ -67,6 +68,10 @@ class Feed:
     def next_step(self) -> tuple[list[int], list[MicroBatch]]:
         """The global batch, and this rank's share of it, which must then be loaded in order."""
         return next(self._plan)
+
+    def most(self, samples: int) -> int:
+        """The most micro-batches that any rank has of a global batch."""
+        return -(-samples // (self._source.order.micro_batch_size * self._ranks))
 
     def load(self, micro_batch: MicroBatch) -> Any:
         data = self._source[micro_batch] if self._loaded is None else next(self._loaded)

@@ -18,6 +18,8 @@ class Pace:
         self._clock = clock
         self._born = self._last = clock()
         self._failures = 0
+        self._failed_at: float | None = None
+        self._last_gap = math.inf
         self._cost: tuple[float, float] | None = None
 
     @property
@@ -25,8 +27,13 @@ class Pace:
         if self._cost is None:
             return self._first_after
         blocking, whole = self._cost
-        gap = (self._assumed_gap + self._clock() - self._born) / (1 + self._failures)
-        return max(math.sqrt(2 * whole * gap), blocking / MOST_BLOCKING)
+        now = self._clock()
+        gap = (self._assumed_gap + now - self._born) / (1 + self._failures)
+        best = max(math.sqrt(2 * whole * gap), blocking / MOST_BLOCKING)
+        if self._failed_at is None:
+            return best
+        # In a burst of failures, a longer interval would lose the same steps again and again.
+        return min(best, max(self._last_gap, now - self._failed_at) / 2)
 
     @property
     def due(self) -> bool:
@@ -40,4 +47,6 @@ class Pace:
         self._cost = (blocking, self._clock() - self._last)
 
     def note_failure(self) -> None:
-        self._failures += 1
+        now = self._clock()
+        self._last_gap = math.inf if self._failed_at is None else now - self._failed_at
+        self._failures, self._failed_at = self._failures + 1, now

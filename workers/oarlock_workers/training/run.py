@@ -311,7 +311,7 @@ class Run:
             link.stepped(
                 self.step,
                 seconds=time.monotonic() - self._began,
-                busy=busy / step.micro_batches if step.micro_batches else 0.0,
+                busy=busy * step.full_share,
                 samples=len(step.indices),
                 loss=step.loss,
             )

@@ -80,8 +80,9 @@ class Step:
         self._weight_sum: torch.Tensor | float = 0.0
 
     @property
-    def micro_batches(self) -> int:
-        return len(self._share)
+    def full_share(self) -> float:
+        """What this rank's time must be multiplied by to compare with that of a rank with the most micro-batches."""
+        return self._session.feed.most(len(self.indices)) / len(self._share) if self._share else 0.0
 
     def __enter__(self) -> Self:
         self._entered = True
