@@ -79,17 +79,19 @@ spec:
               adapters:
                 description: The few adapters that are kept in Git. Removing an entry leaves the adapter in the catalog.
                 items:
-                  description: An adapter that is published from its source when this entry is added or changed.
+                  description: An adapter that is published from its source when this entry is added or changed, or pinned,
+                    or both.
                   properties:
                     name: {description: What requests give as `model`., maxLength: 128, pattern: '^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$',
                       type: string}
                     source:
-                      description: 'A PEFT folder: hf://ORG/REPO[@REVISION], pvc://CLAIM/PATH or s3://BUCKET/PREFIX.'
                       maxLength: 1024
                       type: string
                       x-kubernetes-validations:
                       - {message: 'must be hf://ORG/REPO[@REVISION], pvc://CLAIM/PATH or s3://BUCKET/PREFIX', rule: 'self.matches(''^(hf://[A-Za-z0-9][-A-Za-z0-9._]*(/[A-Za-z0-9_][-A-Za-z0-9._]*)?(@[-A-Za-z0-9._/]+)?|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/[^[:cntrl:]]*)?|s3://[A-Za-z0-9][-A-Za-z0-9._]*(/[^[:cntrl:]]*)?)$'')'}
                       - {message: must not contain '.' or '..' as a folder, rule: '!self.matches(''/[.][.]?(/|$)'')'}
+                      description: 'A PEFT folder: hf://ORG/REPO[@REVISION], pvc://CLAIM/PATH or s3://BUCKET/PREFIX. Leave
+                        it out to pin an adapter that is published some other way.'
                     secretRef:
                       description: A Secret with HF_TOKEN, or with the AWS_* keys. Defaults to `tokenSecretRef`, or to the
                         storage's.
@@ -98,8 +100,12 @@ spec:
                           type: string}
                       required: [name]
                       type: object
-                  required: [name, source]
+                    pinned: {default: false, description: 'Every engine loads it as it starts, and keeps it, so that no request
+                        has to wait for it.', type: boolean}
+                  required: [name]
                   type: object
+                  x-kubernetes-validations:
+                  - {fieldPath: .source, message: 'needs a source, or pinned: true', rule: has(self.source) || self.pinned}
                 maxItems: 64
                 type: array
                 x-kubernetes-list-map-keys: [name]
@@ -109,8 +115,8 @@ spec:
                 - {message: 'Oarlock''s own containers (catalog) take no command or args, and any other needs an image', rule: '!has(self.spec)
                     || !has(self.spec.containers) || self.spec.containers.all(c, c.name in [''catalog''] ? !has(c.command)
                     && !has(c.args) : has(c.image))'}
-                description: Laid over the short-lived pods that check the storage and publish `adapters`. Their container
-                  is `catalog`.
+                description: Laid over the short-lived pods that check the storage, publish `adapters` and serve `oarlock
+                  adapters`. Their container is `catalog`.
                 type: object
                 properties:
                   metadata:
@@ -1978,6 +1984,20 @@ spec:
                 type: array
                 x-kubernetes-list-map-keys: [name]
                 x-kubernetes-list-type: map
+              pinned:
+                description: The pinned names, as the storage has them.
+                items: {type: string}
+                type: array
+              image:
+                description: For the pod through which `oarlock adapters` reaches the storage.
+                properties:
+                  name: {description: Its reference., type: string}
+                  pullPolicy:
+                    description: When nodes pull it.
+                    enum: [Always, IfNotPresent, Never]
+                    type: string
+                required: [name, pullPolicy]
+                type: object
             type: object
         required: [spec]
         type: object

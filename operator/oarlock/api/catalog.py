@@ -1,6 +1,6 @@
 """AdapterCatalog: where the LoRA adapters of one base model are kept. The adapters are in storage, not in etcd."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, StringConstraints
 
@@ -33,14 +33,19 @@ def containers_are(*names: str) -> Rule:
 
 
 class DeclaredAdapter(Model):
-    """An adapter that is published from its source when this entry is added or changed."""
+    """An adapter that is published from its source when this entry is added or changed, or pinned, or both."""
+
+    rules = (Rule("has(self.source) || self.pinned", "needs a source, or pinned: true", ".source"),)
 
     name: AdapterName
     """What requests give as `model`."""
-    source: ModelUri
-    """A PEFT folder: hf://ORG/REPO[@REVISION], pvc://CLAIM/PATH or s3://BUCKET/PREFIX."""
+    source: ModelUri | None = None
+    """A PEFT folder: hf://ORG/REPO[@REVISION], pvc://CLAIM/PATH or s3://BUCKET/PREFIX. Leave it out to pin an adapter
+    that is published some other way."""
     secret_ref: LocalReference | None = None
     """A Secret with HF_TOKEN, or with the AWS_* keys. Defaults to `tokenSecretRef`, or to the storage's."""
+    pinned: bool = False
+    """Every engine loads it as it starts, and keeps it, so that no request has to wait for it."""
 
 
 class AdapterCatalogSpec(Model):
@@ -59,7 +64,8 @@ class AdapterCatalogSpec(Model):
     adapters: Annotated[list[DeclaredAdapter], Field(max_length=64), keyed_by("name")] = []
     """The few adapters that are kept in Git. Removing an entry leaves the adapter in the catalog."""
     template: Annotated[PartialPodTemplate, containers_are("catalog")] | None = None
-    """Laid over the short-lived pods that check the storage and publish `adapters`. Their container is `catalog`."""
+    """Laid over the short-lived pods that check the storage, publish `adapters` and serve `oarlock adapters`. Their
+    container is `catalog`."""
 
 
 class PublishedAdapter(Model):
@@ -73,11 +79,24 @@ class PublishedAdapter(Model):
     """The digest that it was published as."""
 
 
+class HelperImage(Model):
+    """The operator's image."""
+
+    name: str
+    """Its reference."""
+    pull_policy: Literal["Always", "IfNotPresent", "Never"]
+    """When nodes pull it."""
+
+
 class AdapterCatalogStatus(Status):
     checked: str | None = None
     """A digest of the settings with which the storage last passed its check."""
     adapters: Annotated[list[PublishedAdapter], keyed_by("name")] = []
     """The entries of `spec.adapters` that were published."""
+    pinned: list[str] = []
+    """The pinned names, as the storage has them."""
+    image: HelperImage | None = None
+    """For the pod through which `oarlock adapters` reaches the storage."""
 
 
 class AdapterCatalog(Resource):

@@ -5,6 +5,7 @@ import importlib
 import click
 
 _COMMANDS = {
+    "adapters": "Publish, promote and roll back the adapters of a catalog.",
     "cluster": "Start or stop a local cluster.",
     "demo": "Train, publish, serve and ask on a local cluster.",
     "explain": "Say why a resource is in the state that it is in.",

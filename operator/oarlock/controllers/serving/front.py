@@ -13,6 +13,7 @@ from oarlock.kube.kinds import Json
 from oarlock_workers.engine.protocol import ROUTER_METRICS_PORT, ROUTER_PORT, SIDECAR_PORT
 
 _SHUTDOWN_SECONDS = 10
+_COLD_START_SECONDS = 600
 
 
 def url(deployment: ServingDeployment) -> str:
@@ -80,6 +81,8 @@ def routers(deployment: ServingDeployment, catalog: AdapterCatalog | None, image
         f"--engines={names.engines_name(deployment)}.{deployment.namespace}.svc",
         f"--drain-seconds={max(grace - _SHUTDOWN_SECONDS, 0)}",
         *([f"--catalog={catalog.spec.storage.uri}"] if catalog else []),
+        *(["--share-prefix-cache"] if deployment.spec.router.share_prefix_cache else []),
+        *([f"--hold-seconds={_COLD_START_SECONDS}"] if deployment.spec.decode.replicas.min == 0 else []),
     )
     container |= {
         "ports": [
@@ -99,7 +102,7 @@ def routers(deployment: ServingDeployment, catalog: AdapterCatalog | None, image
     mount_secret(spec, container, "keys", names.api_key_secret(deployment))
     mount_secret(spec, container, "tokens", names.token_secret(deployment))
     if catalog:
-        grant_catalog(spec, container, catalog)
+        grant_catalog(spec, container, catalog, write=True)  # to record failed revisions, and those in use
     return {
         "metadata": {"name": names.router_name(deployment)},
         "spec": {
