@@ -3820,6 +3820,8 @@ spec:
                 description: The pods that take requests.
                 properties:
                   replicas: {default: 2, description: How many routers run., maximum: 100, minimum: 1, type: integer}
+                  sharePrefixCache: {default: false, description: 'Lets API keys use each other''s cached prompts. One key
+                      can then tell, by timing, what another has asked.', type: boolean}
                   template:
                     x-kubernetes-validations:
                     - {message: 'Oarlock''s own containers (router) take no command or args, and any other needs an image',
@@ -5657,7 +5659,7 @@ spec:
                                   required: [volumePath]
                               required: [name]
                 type: object
-                default: {replicas: 2}
+                default: {replicas: 2, sharePrefixCache: false}
               rollout:
                 description: Bounds on each pool while engines are replaced.
                 properties:

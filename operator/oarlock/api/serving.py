@@ -95,6 +95,8 @@ class Router(Model):
 
     replicas: Annotated[int, Field(ge=1, le=100)] = 2
     """How many routers run."""
+    share_prefix_cache: bool = False
+    """Lets API keys use each other's cached prompts. One key can then tell, by timing, what another has asked."""
     template: Annotated[PartialPodTemplate, containers_are("router")] | None = None
     """Laid over the router's pod. Its container is `router`."""
 
