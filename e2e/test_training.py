@@ -1,0 +1,171 @@
+"""TrainingJobs on real kubelets. Scripts need torch only where torch is the point."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from oarlock.localcluster.cluster import OPERATOR_NAMESPACE
+from tests.controllers.jobs import job, pods_of
+from tests.support.waiting import eventually
+
+ROOT = Path(__file__).parents[1]
+RAY_EXAMPLE = ROOT / "manifests/examples/ray"
+PATIENCE = 240
+
+DDP = """
+import os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and dist.get_rank() == 1:
+    raise ValueError("a bad batch")
+model(torch.tensor([dist.get_rank() + 1.0])).backward()
+print("mean gradient", model.module.weight.grad.item())
+dist.destroy_process_group()
+"""
+
+
+@pytest.fixture
+def submit(cluster, namespace):
+    files = {"ring.py": (ROOT / "tests/agent/ring.py").read_text(), "ddp.py": DDP}
+    namespace.create({"kind": "ConfigMap", "metadata": {"name": "scripts"}, "data": files})
+
+    def submit(command, workers=1, gpus=2, name="job", container=None, **spec):
+        mounts = [{"name": "scripts", "mountPath": "/scripts"}]
+        main = {"image": cluster.images["training"], "command": command, "volumeMounts": mounts, "workingDir": "/tmp"}
+        pod = {"volumes": [{"name": "scripts", "configMap": {"name": "scripts"}}]}
+        namespace.create(job(name, workers, gpus, pod=pod, container=main | (container or {}), **spec))
+
+    return submit
+
+
+def status(kube, name="job"):
+    return kube.get("TrainingJob", name).get("status", {})
+
+
+def training(kube, workers, after=0, name="job"):
+    def check():
+        now = status(kube, name)
+        assert now.get("state") == "Running", now
+        return now["workers"] == workers and now["membership"]["generation"] > after and now
+
+    return eventually(check, timeout=PATIENCE, interval=0.25)
+
+
+def logged(kubectl, pod, pattern):
+    return eventually(lambda: re.findall(pattern, kubectl("logs", pod, "-c", "train")), pattern, PATIENCE, 1)
+
+
+def leader(kube):
+    system = kube.within(OPERATOR_NAMESPACE)
+    return system.get("Pod", system.get("Lease", "oarlock")["spec"]["holderIdentity"])
+
+
+def test_an_unchanged_torchrun_script_restarts_in_place_after_an_error_and_succeeds(submit, namespace, kubectl):
+    submit(["torchrun", "--nproc-per-node=1", "/scripts/ddp.py"], workers=2)
+    namespace.wait_for("TrainingJob", "job", "Succeeded", timeout=PATIENCE)
+    pods = pods_of(namespace, "job")
+    [failure] = status(namespace)["failures"]
+    assert len({pod["spec"]["nodeName"] for pod in pods}) == len(pods) == 2
+    assert (failure["cause"], failure["rank"], failure["node"]) == ("User", 1, pods[1]["spec"]["nodeName"])
+    assert "ValueError: a bad batch" in failure["message"]
+    log = kubectl("logs", failure["pod"], "-c", "train")
+    assert log.index("a bad batch") < log.index("mean gradient 1.5")
+    assert kubectl("get", "tjob", "job").splitlines()[1].split()[1] == "Succeeded"
+    eventually(lambda: all(pod["status"]["phase"] == "Succeeded" for pod in pods_of(namespace, "job")))
+    kubectl("delete", "trainingjob", "job")
+    eventually(lambda: not namespace.list("Pod"))
+
+
+def test_rank_zeros_pod_is_replaced_like_any_other_and_a_new_operator_disturbs_nothing(
+    submit, kube, namespace, kubectl
+):
+    submit(["sh", "-c", "torchrun /scripts/ring.py"], workers=2, failurePolicy={"maxRestarts": 0})
+    first, second = training(namespace, 2)["membership"]["pods"]
+    assert len(logged(kubectl, second, r"generation 1 rank [23] of 4")) >= 1
+    kube.within(OPERATOR_NAMESPACE).delete("Pod", leader(kube)["metadata"]["name"])
+    logged(kubectl, first, "No connection to the operator")
+    namespace.delete("Pod", first, grace=0)
+    now = training(namespace, 2, after=1)
+    assert (now["membership"]["generation"], now["membership"]["pods"][1]) == (2, second)
+    assert [failure["pod"] for failure in now["failures"]] == [first]
+    logged(kubectl, second, r"generation 2 rank 3 of 4")
+
+
+def test_survivors_go_on_in_memory_when_a_node_freezes_is_cut_off_or_dies(cluster, submit, kube, namespace, kubectl):
+    submit(["python", "/scripts/ring.py", "library"], most=3, failurePolicy={"maxRestarts": 0}, processesPerWorker=1)
+    for fault in ("freeze", "cut_off", "kill"):
+        before = training(namespace, 3, after=1)["membership"]
+        pods = [namespace.get("Pod", name) for name in before["pods"]]
+        victim = next(pod for pod in pods if pod["spec"]["nodeName"] != leader(kube)["spec"]["nodeName"])
+        name, node = victim["metadata"]["name"], cluster.node(victim["spec"]["nodeName"])
+        getattr(node, fault)()
+        now = training(namespace, 2, after=before["generation"])
+        survivors = now["membership"]["pods"]
+        assert survivors == [each for each in before["pods"] if each != name]
+        assert (now["failures"][0]["pod"], now["failures"][0]["cause"]) == (name, "Infrastructure")
+        logged(kubectl, survivors[0], rf"generation {now['membership']['generation']} rank 0 of 2 step [1-9]")
+        assert "state lost" not in kubectl("logs", survivors[0], "-c", "train")
+        if fault != "kill":
+            node.recover()
+            eventually(
+                lambda name=name: (
+                    name
+                    not in [
+                        p["metadata"]["name"] for p in pods_of(namespace, "job") if p["status"]["phase"] == "Running"
+                    ]
+                ),
+                timeout=PATIENCE,
+            )
+
+
+def test_what_can_only_fail_later_shows_in_a_condition_with_its_cause(submit, namespace):
+    rows = '{"text": "fine"}\n{"text": \n'
+    namespace.create({"kind": "ConfigMap", "metadata": {"name": "data"}, "data": {"rows.jsonl": rows}})
+    submit(["python"], gpus=0, name="image", container={"image": "oarlock/absent:1", "imagePullPolicy": "Never"})
+    submit(["python"], gpus=0, name="secret", checkpoint={"uri": "s3://bucket/run", "secretRef": {"name": "absent"}})
+    submit(["python"], gpus=0, name="volume", checkpoint={"uri": "pvc://absent"})
+    submit(["trian.sh"], gpus=0, name="command")
+    submit(["python2", "train.py"], gpus=0, name="python")
+    namespace.create(yaml.safe_load((RAY_EXAMPLE / "volume.yaml").read_text()))
+    for name, key in (("file", "absent.jsonl"), ("row", "rows.jsonl")):
+        recipe = {
+            "model": {"uri": "hf://HuggingFaceTB/SmolLM2-135M-Instruct"},
+            "data": {"configMap": {"name": "data", "key": key}},
+            "export": {"uri": "pvc://line-checkpoints"},
+        }
+        namespace.create({"kind": "TrainingJob", "metadata": {"name": name}, "spec": {"recipe": recipe}})
+    for name, type, cause in (
+        ("image", "Running", "oarlock/absent:1"),
+        ("secret", "Running", 'secret "absent" not found'),
+        ("volume", "Scheduled", "absent"),
+        ("command", "Failed", "Cannot run 'trian.sh'"),
+        ("python", "Failed", "python2"),
+        ("file", "Running", "absent.jsonl"),
+        ("row", "Failed", "line 2"),
+    ):
+
+        def explained(name=name, type=type, cause=cause):
+            assert cause in namespace.condition("TrainingJob", name, type).get("message", ""), status(namespace, name)
+            return True
+
+        eventually(explained, timeout=PATIENCE, interval=0.25)
+        assert status(namespace, name)["restarts"]["user"] == 0
+
+
+@pytest.mark.timeout(600)
+def test_a_ray_train_script_resumes_on_a_new_cluster_after_a_resize(namespace, kubectl):
+    kubectl("create", "configmap", "line-script", f"--from-file={RAY_EXAMPLE / 'train.py'}")
+    kubectl("apply", "-f", RAY_EXAMPLE / "volume.yaml")
+    manifest = yaml.safe_load((RAY_EXAMPLE / "job.yaml").read_text())
+    manifest["spec"]["template"]["spec"]["containers"][0]["env"] = [{"name": "EPOCHS", "value": "8"}]
+    namespace.create(manifest)
+    head = training(namespace, 2, name="line")["membership"]["pods"][0]
+    logged(kubectl, head, "epoch 2 with 2 workers")
+    namespace.patch("TrainingJob", "line", {"spec": {"workers": {"min": 1}}})
+    namespace.wait_for("TrainingJob", "line", "Succeeded", timeout=PATIENCE)
+    resumed = [int(epoch) for epoch in logged(kubectl, head, r"epoch (\d+) with 1 workers")]
+    assert min(resumed) > 0
+    assert max(resumed) == 7
+    assert not status(namespace, "line")["failures"]

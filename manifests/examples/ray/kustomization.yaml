@@ -1,0 +1,3 @@
+resources: [volume.yaml, job.yaml]
+configMapGenerator:
+  - {name: line-script, files: [train.py], options: {disableNameSuffixHash: true}}
