@@ -154,6 +154,15 @@ class Column:
     wide: bool = False
 
 
+@dataclass(frozen=True)
+class Scale:
+    """The fields behind the scale subresource."""
+
+    wanted: str
+    present: str
+    selector: str
+
+
 def condition_path(type: str, field: str = "status") -> str:
     return f'.status.conditions[?(@.type=="{type}")].{field}'
 
@@ -165,6 +174,7 @@ class Resource(Model):
     short_names: ClassVar[tuple[str, ...]] = ()
     namespaced: ClassVar[bool] = True
     columns: ClassVar[tuple[Column, ...]] = ()
+    scale: ClassVar[Scale | None] = None
 
     metadata: Metadata
     status: Status = Status()

@@ -16,11 +16,15 @@ def definition(resource: type[Resource]) -> dict[str, Any]:
         {"name": column.name, "type": column.type, "jsonPath": column.path} | ({"priority": 1} if column.wide else {})
         for column in (*resource.columns, _AGE)
     ]
+    subresources: dict[str, Any] = {"status": {}}
+    if scale := resource.scale:
+        paths = {"specReplicasPath": scale.wanted, "statusReplicasPath": scale.present}
+        subresources["scale"] = paths | {"labelSelectorPath": scale.selector}
     version = {
         "name": VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": subresources,
         "additionalPrinterColumns": columns,
         "schema": {"openAPIV3Schema": schema_of(resource)},
     }

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, StringConstraints, WithJsonSchema
 
+from oarlock.api.autoscaling import Autoscaling, AutoscalingStatus, Replicas, Slo, WarmNodes
 from oarlock.api.base import (
     Column,
     LocalReference,
@@ -12,6 +13,7 @@ from oarlock.api.base import (
     PartialPodTemplate,
     Resource,
     Rule,
+    Scale,
     Status,
     Topology,
     condition_path,
@@ -69,13 +71,6 @@ class ServedModel(ModelSource):
     """With it, a node downloads the model once. Without it, each pod does."""
 
 
-class Replicas(Model):
-    """The size of a pool."""
-
-    min: Annotated[int, Field(ge=1, le=1000)] = 1
-    """How many replicas run."""
-
-
 class Pool(Model):
     """Engines that are alike."""
 
@@ -129,6 +124,10 @@ class ServingDeploymentSpec(Model):
     """Engines that compute prompts and hand the KV cache to decode. Without them, decode does both phases."""
     decode: Pool = Pool()
     """Engines that generate tokens."""
+    slo: Slo | None = None
+    """The latency for which pools are sized, between `replicas.min` and `replicas.max`."""
+    autoscaling: Autoscaling | None = None
+    """Limits on the autoscaler."""
     adapter_catalog: ObjectName | None = None
     """An AdapterCatalog in this namespace, whose adapters requests can give as `model`."""
     router: Router = Router()
@@ -180,6 +179,12 @@ class ServingDeploymentStatus(Status):
     """The prefill engines."""
     decode: PoolStatus | None = None
     """The decode engines."""
+    selector: str | None = None
+    """Selects the decode engines' pods, for a HorizontalPodAutoscaler."""
+    autoscaling: AutoscalingStatus | None = None
+    """What the autoscaler decided and learned."""
+    warm_nodes: WarmNodes | None = None
+    """Nodes whose cache holds the model."""
 
 
 class ServingDeployment(Resource):
@@ -188,6 +193,7 @@ class ServingDeployment(Resource):
     plural = "servingdeployments"
     short_names = ("serving",)
     rules = (name_rule(40),)
+    scale = Scale(".spec.decode.replicas.min", ".status.decode.ready", ".status.selector")
     columns = (
         Column("Ready", condition_path("Ready")),
         Column("State", condition_path("Progressing", "reason")),
@@ -205,8 +211,13 @@ class ServingDeployment(Resource):
     def pools(self) -> dict[str, Pool]:
         return ({"prefill": self.spec.prefill} if self.spec.prefill else {}) | {"decode": self.spec.decode}
 
+    @property
+    def is_autoscaled(self) -> bool:
+        return any(pool.replicas.most > pool.replicas.min for pool in self.pools.values())
+
     def size_of(self, pool: str) -> int:
-        return self.pools[pool].replicas.min
+        replicas, decided = self.pools[pool].replicas, self.status.autoscaling
+        return min(max(decided.replicas.get(pool, 0) if decided else 0, replicas.min), replicas.most)
 
     @property
     def hub_repository(self) -> str | None:

@@ -16,7 +16,6 @@ from oarlock.autoscaler.latency import Predictor
 from oarlock.autoscaler.meter import Meter
 from oarlock.autoscaler.model import DECODE, INTERVAL, PREFILL, Goal, Snapshot
 from oarlock.autoscaler.sizing import Misses, fewest, within_budget
-from oarlock.autoscaler.tracker import Forecast
 from oarlock.autoscaler.traffic import Load, Mix, Traffic
 
 ALLOWED_MISSES = 0.005
@@ -81,7 +80,7 @@ class Autoscaler:
     def _fitted_costs(self) -> Costs | None:
         self._steps += 1
         if self._costs is None or self._steps < 100 or self._steps % 4 == 0:
-            self._costs = self.memory.capacity.costs()
+            self._costs = self.memory.capacity.costs(generates=self.memory.mix.output.value > 1)
         return self._costs
 
     def _hold(self, now: float, sizes: dict[str, int], goal: Goal, reason: Reason) -> Decision:
@@ -108,11 +107,11 @@ class Autoscaler:
         waiting[prompting if computing else DECODE] += queued
         answers = predictor
         if waiting[DECODE]:
-            catching_up = Forecast(load.rate.mean + waiting[DECODE] / horizon, load.rate.spread)
-            answers = Predictor(costs, load._replace(rate=catching_up), first, per_token, horizon)
+            catching_up = load.scaled(1 + waiting[DECODE] / horizon / load.rate)
+            answers = Predictor(costs, catching_up, first, per_token, horizon)
         ready = len(snapshot.pools[prompting].engines)
         backlog = waiting[prompting] * predictor.prompt_seconds
-        growth = self._traffic.rate.level * predictor.prompt_seconds - ready
+        growth = predictor.prompt_work - ready
         backlog_then = max(backlog + growth * start_up, 0) if backlog else 0
 
         @cache

@@ -54,8 +54,9 @@ class Capacity:
     def start_up(self) -> float:
         return median(self.start_ups) if self.start_ups else ASSUMED_START_UP
 
-    def costs(self) -> Costs | None:
-        if not self.prefill.moments[0] or not self.decode.moments[0]:
+    def costs(self, generates: bool) -> Costs | None:
+        """Embeddings are all prefill, and leave nothing to learn of decode."""
+        if not self.prefill.weight or (generates and not self.decode.weight):
             return None
         prompt, token, square = self.prefill.solve()
         step, sequence, kv_token, _ = self.decode.solve()
@@ -81,7 +82,8 @@ class Learner:
         unspent, full = {}, {}
         for each in work:
             warm = each.before.counters.busy_seconds >= WARM_UP_SECONDS
-            if each.pool == PREFILL or not split:
+            # Routers may give a prefill pool nothing, as they do while prompts are short.
+            if each.pool == PREFILL or not split or capacity.prefill.weight < WARM_UP_SECONDS:
                 unspent[each.engine] = self._learn_prefill(each, warm)
             if each.pool == DECODE:
                 full[each.engine] = self._learn_room(each)

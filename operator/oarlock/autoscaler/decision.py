@@ -57,9 +57,9 @@ class Decision:
         load, predictor = self.basis.load, self.basis.predictor
         first, each = predictor.first_token, predictor.per_token
         sentences = [
-            f"{sizes} for {load.rate.mean:.3g} requests/s, expected after a start-up of {self.basis.start_up:.0f} s,",
-            f"with {load.prompt.mean:.0f} prompt tokens to compute and {load.output.mean:.0f} to generate each",
-            f"and {self.basis.waiting:.0f} waiting now.",
+            f"{sizes} for {load.rate:.3g} requests/s, expected after a start-up of {self.basis.start_up:.0f} s,",
+            f"with {load.prompt_tokens.mean:,.0f} prompt tokens/s and {load.output_tokens.mean:,.0f} output tokens/s;",
+            f"{self.basis.waiting:.0f} requests wait.",
             f"Sized for a first token in {_time(first.seconds)} and {_time(each.seconds)} per token.",
         ]
         if not first.reachable:

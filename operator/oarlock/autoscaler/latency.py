@@ -5,7 +5,7 @@ covers a steady queue, an overload and its recovery in one formula. Answers shar
 with the batch, which makes the batch larger still. Both are averaged over the loads that the forecast allows.
 """
 
-from math import erfc, exp, hypot, sqrt
+from math import e, erfc, exp, hypot, sqrt
 from typing import NamedTuple
 
 from oarlock.autoscaler.capacity import Costs
@@ -14,6 +14,8 @@ from oarlock.autoscaler.traffic import Load
 _OUTLOOKS = ((-1, 0.3085), (0, 0.383), (1, 0.224), (1.75, 0.0677), (2.5, 0.0148), (3.25, 0.002))
 """Deviations from the forecast, with their chances."""
 _MAX_SPREAD = 0.25
+_OVER_AN_ANSWER = 2 / e
+"""The variance of a batch's mean over the time in which it turns over, as a share of that at one moment."""
 _LEAST_FIRST_TOKEN = 1.0
 _SLOWDOWN = 2.0
 """With no objective, or one out of reach, latency may be this many times that of an idle engine."""
@@ -37,7 +39,8 @@ class Predictor:
         self, costs: Costs, load: Load, first_token: float | None, per_token: float | None, horizon: float
     ) -> None:
         self._costs, self._load, self._horizon = costs, load, horizon
-        times = [(share, costs.prefill_seconds(length * load.prompt.mean)) for share, length in load.lengths]
+        prompt = load.prompt_tokens.mean / load.rate
+        times = [(share, costs.prefill_seconds(length * prompt)) for share, length in load.lengths]
         self.prompt_seconds = sum(share * seconds for share, seconds in times)
         self._prompt_square = sum(share * seconds * seconds for share, seconds in times)
         self._sequence_seconds = costs.per_sequence + costs.per_kv_token * load.context
@@ -51,13 +54,13 @@ class Predictor:
     @property
     def prompt_work(self) -> float:
         """How many replicas the prompts keep busy."""
-        return self._load.rate.mean * self.prompt_seconds
+        return self._load.rate * self.prompt_seconds
 
     def late_first_tokens(self, replicas: int, backlog: float) -> float:
         """`backlog` is the seconds of work that wait when these replicas are ready."""
         load, horizon = self._load, self._horizon
-        spread = min(hypot(load.rate.spread, load.prompt.spread), _MAX_SPREAD)
-        variance = load.rate.mean * (self._prompt_square + (load.burstiness - 1) * self.prompt_seconds**2)
+        spread = min(load.prompt_tokens.spread, _MAX_SPREAD)
+        variance = load.rate * (self._prompt_square + (load.burstiness - 1) * self.prompt_seconds**2)
         if variance <= 0:
             return 0
         missed = 0.0
@@ -78,7 +81,7 @@ class Predictor:
     def slow_answers(self, replicas: int, local_share: float) -> float:
         """`local_share` of the prompts is computed on these replicas, and holds up their answers."""
         load, costs = self._load, self._costs
-        spread = min(hypot(load.rate.spread, load.output.spread), _MAX_SPREAD)
+        output, spread = load.output_tokens.mean / load.rate, min(load.output_tokens.spread, _MAX_SPREAD)
         room = min((costs.kv_capacity or 1e18) / max(load.context, 1), costs.max_sequences or 1e18)
         # Long contexts come with long prompts, so a batch's cost varies more than its size does.
         lumpiness = (load.burstiness + 1) / 2
@@ -86,8 +89,8 @@ class Predictor:
         weight = costs.per_kv_token * load.context / self._sequence_seconds if self._sequence_seconds else 0
         missed = 0.0
         for deviations, chance in _OUTLOOKS:
-            rate = load.rate.mean * (1 + deviations * spread) / replicas
-            tokens, free = rate * load.output.mean, 1 - rate * local_share * self.prompt_seconds
+            rate = load.rate * (1 + deviations * spread) / replicas
+            tokens, free = rate * output, 1 - rate * local_share * self.prompt_seconds
             slack = free - tokens * self._sequence_seconds
             if slack <= 0:
                 missed += chance
@@ -97,8 +100,10 @@ class Predictor:
             step = self._step / slack
             batch = tokens * step
             variance = batch * free / slack / replicas
-            crowding = self._sequence_seconds / free * sqrt(variance * (lumpiness + uneven * weight * weight))
-            stalls = sqrt(rate * local_share * self._prompt_square * step / max(load.output.mean / 3, 1)) / free
+            crowding = (
+                self._sequence_seconds / free * sqrt(_OVER_AN_ANSWER * variance * (lumpiness + uneven * weight**2))
+            )
+            stalls = sqrt(rate * local_share * self._prompt_square * step / max(output / 3, 1)) / free
             slow = _above((self.per_token.seconds - step) / max(hypot(crowding, stalls), 1e-9))
             full = _above(
                 (max(room, 1) - batch) / sqrt(variance * (lumpiness + uneven * (room != costs.max_sequences)))

@@ -1,20 +1,24 @@
-"""Follows a noisy quantity, and says where it will be and how sure that is.
+"""Follows a noisy rate, and says where it will be and how sure that is.
 
 Several Kalman filters run side by side, from one that expects no change to ones that expect steep trends. Each is
 trusted by how well it has lately predicted, so steady traffic is averaged over long and restless traffic over short,
 with no window to choose. A change too abrupt for all of them is a jump, and is taken at once.
 """
 
+from collections import deque
 from dataclasses import dataclass
 from math import exp, log, log1p, sqrt
 from typing import NamedTuple
 
 _PERIOD = 600.0
-_BELIEFS = ((0.015, 0.0), (0.05, 0.0), (0.15, 0.0), (0.45, 0.0), (0.015, 0.05), (0.05, 0.5))
+_BELIEFS = ((0.02, 0.0), (0.06, 0.0), (0.15, 0.0), (0.3, 0.0), (0.6, 0.0), (0.02, 0.05), (0.05, 0.5))
 """By what share the level, and the level's change in a period, wander in a period."""
-_SWITCH_SECONDS = 3600.0
+_SWITCH_SECONDS = 1800.0
 """How long a belief tends to stay right."""
-_NOISE_SAMPLES = 200
+_NOISE_SAMPLES = 300
+_BLOCK = 4
+"""Clients that send in step make single samples noisier than their sum. Queues feel the sum."""
+_FLOOR = 1 / 60  # requests per second
 _JUMP_SLACK, _JUMP_EVIDENCE = 1.25, 4.0
 
 
@@ -57,88 +61,99 @@ class _Run:
 
     evidence: float = 0
     total: float = 0
-    exposure: float = 0
+    seconds: float = 0
+
+
+class _Dispersion:
+    """The variance of arrivals over that of independent requests of one size. From block to block of samples the level
+    hardly moves, so their difference is noise."""
+
+    def __init__(self, block: int, guess: float) -> None:
+        self.value, self._block, self._count = guess, block, 5 * block
+        self._samples = deque[float](maxlen=2 * block)
+
+    def learn(self, value: float, unit_noise: float) -> None:
+        self._samples.append(value)
+        if len(self._samples) == 2 * self._block:
+            samples = [*self._samples]
+            seen = (sum(samples[: self._block]) - sum(samples[self._block :])) ** 2 / (len(samples) * unit_noise)
+            self._count = min(self._count + 1, _NOISE_SAMPLES)
+            self.value = max(self.value + (min(seen, 9 * self.value) - self.value) / self._count, 0.05)
+
+    def interrupt(self) -> None:
+        self._samples.clear()
 
 
 class Tracker:
-    """Follows `total / exposure`: requests per second if `counts`, otherwise a mean per request."""
+    """Follows an amount per second, which arrives in requests of about `size` each."""
 
-    def __init__(self, counts: bool, floor: float) -> None:
-        self._counts, self._floor = counts, floor
+    def __init__(self, dispersion: float) -> None:
         self._filters = [
             _Filter(wander**2 / _PERIOD, bend**2 / _PERIOD**3, 1 / len(_BELIEFS)) for wander, bend in _BELIEFS
         ]
         self._runs = {1: _Run(), -1: _Run()}
-        self._last: tuple[float, float, float] | None = None
-        self._noise_samples = 5
+        self._jitter, self.dispersion = _Dispersion(1, dispersion), _Dispersion(_BLOCK, dispersion)
+        self._size = 1.0
+        self.started = False
         self.level = 0.0
-        self.dispersion = 1.0
-        """For counts, their variance over their mean; otherwise one request's variance over the squared mean."""
 
-    @property
-    def started(self) -> bool:
-        return self._last is not None
-
-    def observe(self, now: float, total: float, exposure: float) -> None:
-        value, last, self._last = total / exposure, self._last, (now, total / exposure, exposure)
-        if last is None:
-            self._restart(value, exposure)
+    def observe(self, total: float, seconds: float, size: float = 1) -> None:
+        value, self._size = total / seconds, max(size, 1)
+        if not self.started:
+            self._restart(value, seconds)
             return
-        self._learn_noise(value, exposure, *last[1:])
-        if run := self._jump(value, exposure):
-            self._restart(run.total / run.exposure, run.exposure)
+        if run := self._jump(value, seconds):
+            self._restart(run.total / run.seconds, run.seconds)
             return
-        seconds, scale = min(now - last[0], _PERIOD), max(self.level, self._floor)
-        noise, mixing = self.dispersion * self._unit_noise(self.level, exposure), min(seconds / _SWITCH_SECONDS, 1)
-        fits = [each.update(value, noise, seconds, scale) for each in self._filters]
+        scale, unit_noise = self._scale(self.level), self._unit_noise(self.level, seconds)
+        if self.level >= scale:
+            self._jitter.learn(value, unit_noise)
+            self.dispersion.learn(value, unit_noise)
+        noise, mixing = self.dispersion.value * unit_noise, min(seconds / _SWITCH_SECONDS, 1)
+        fits = [each.update(value, noise, min(seconds, _PERIOD), scale) for each in self._filters]
         best = max(fits)
-        trusts = [each.trust * exp(fit - best) for each, fit in zip(self._filters, fits, strict=True)]
-        share = (1 - mixing) / sum(trusts)
+        trusts = [each.trust ** (1 - mixing) * exp(fit - best) for each, fit in zip(self._filters, fits, strict=True)]
+        share = (1 - mixing / 10) / sum(trusts)
         for each, trust in zip(self._filters, trusts, strict=True):
-            each.trust = trust * share + mixing / len(trusts)
+            each.trust = trust * share + mixing / 10 / len(trusts)
         self.level = sum(each.trust * each.level for each in self._filters)
 
     def forecast(self, seconds: float) -> Forecast:
         """A fall is not anticipated: replicas are removed at once, so there is no need to."""
-        scale = max(self.level, self._floor)
+        scale = self._scale(self.level)
         mean = square = 0.0
         for each in self._filters:
             level, variance = each.ahead(seconds, scale)
             mean += each.trust * level
             square += each.trust * (level * level + variance)
         highest = max(mean, self.level)
-        return Forecast(highest, sqrt(max(square - mean * mean, 0)) / max(highest, self._floor))
+        return Forecast(highest, sqrt(max(square - mean * mean, 0)) / self._scale(highest))
 
-    def _unit_noise(self, level: float, exposure: float) -> float:
-        level = max(level, self._floor)
-        return (level if self._counts else level * level) / exposure
+    def _scale(self, level: float) -> float:
+        return max(level, _FLOOR * self._size)
 
-    def _learn_noise(self, value: float, exposure: float, previous: float, previous_exposure: float) -> None:
-        """From one sample to the next the level hardly moves, so their difference is noise."""
-        if self.level < self._floor:
-            return
-        expected = self._unit_noise(self.level, exposure) + self._unit_noise(self.level, previous_exposure)
-        seen = min((value - previous) ** 2 / expected, 12 * self.dispersion)
-        self._noise_samples = min(self._noise_samples + 1, _NOISE_SAMPLES)
-        self.dispersion = max(self.dispersion + (seen - self.dispersion) / self._noise_samples, 0.05)
+    def _unit_noise(self, level: float, seconds: float) -> float:
+        return self._scale(level) * self._size / seconds
 
-    def _jump(self, value: float, exposure: float) -> _Run | None:
-        noise = self.dispersion * self._unit_noise((value + self.level) / 2, exposure)
+    def _jump(self, value: float, seconds: float) -> _Run | None:
+        noise = max(self._jitter.value, self.dispersion.value) * self._unit_noise((value + self.level) / 2, seconds)
         doubt = sum(each.trust * each.level_variance for each in self._filters)
         surprise = (value - self.level) / sqrt(noise + doubt)
         for side, run in self._runs.items():
             run.evidence += side * surprise - _JUMP_SLACK
-            run.total += value * exposure
-            run.exposure += exposure
+            run.total += value * seconds
+            run.seconds += seconds
             if run.evidence <= 0:
-                run.evidence = run.total = run.exposure = 0
+                run.evidence = run.total = run.seconds = 0
             elif run.evidence > _JUMP_EVIDENCE:
                 return run
         return None
 
-    def _restart(self, level: float, exposure: float) -> None:
-        self.level = level
+    def _restart(self, level: float, seconds: float) -> None:
+        self.level, self.started = level, True
         self._runs = {1: _Run(), -1: _Run()}
+        self._jitter.interrupt()
+        self.dispersion.interrupt()
         for each in self._filters:
-            each.level, each.level_variance = level, self.dispersion * self._unit_noise(level, exposure)
+            each.level, each.level_variance = level, self.dispersion.value * self._unit_noise(level, seconds)
             each.slope = each.covariance = each.slope_variance = 0

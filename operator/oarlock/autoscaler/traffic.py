@@ -13,33 +13,43 @@ from oarlock.autoscaler.model import DECODE, PROMPT_BUCKETS
 from oarlock.autoscaler.tracker import Forecast, Tracker
 
 _MIX_REQUESTS = 3000.0
+_LATEST_ANSWERS = 150.0
+_LEAST_RATE = 1e-3
 _TYPICAL = tuple(0.7 * bound for bound in (*PROMPT_BUCKETS, 2 * PROMPT_BUCKETS[-1]))
 
 
 class Load(NamedTuple):
-    rate: Forecast
+    rate: float
+    """Requests per second."""
     burstiness: float
     """The variance of arrivals over their mean: 1 if they are independent."""
-    prompt: Forecast
-    """Tokens that must be computed."""
+    prompt_tokens: Forecast
+    """Per second, that must be computed."""
     lengths: list[tuple[float, float]]
     """Shares of the requests, each with its prompt's length over the mean."""
-    output: Forecast
+    output_tokens: Forecast
+    """Per second."""
     context: float
     """KV tokens of a running request."""
     local_share: float
     """Of prompt tokens, those that decode engines compute."""
 
+    def scaled(self, factor: float) -> "Load":
+        prompts, outputs = (
+            Forecast(mean * factor, spread) for mean, spread in (self.prompt_tokens, self.output_tokens)
+        )
+        return self._replace(rate=self.rate * factor, prompt_tokens=prompts, output_tokens=outputs)
+
 
 @dataclass(slots=True)
 class Mean:
-    """Of about the last `_MIX_REQUESTS` samples."""
+    """Of about the last `memory` samples."""
 
     total: float = 0
     count: float = 0
 
-    def add(self, total: float, count: float) -> None:
-        kept = _MIX_REQUESTS / (_MIX_REQUESTS + count)
+    def add(self, total: float, count: float, memory: float = _MIX_REQUESTS) -> None:
+        kept = memory / (memory + count)
         self.total, self.count = self.total * kept + total, self.count * kept + count
 
     @property
@@ -62,52 +72,56 @@ class Mix:
 
 
 class Traffic:
+    """Tokens are followed apart from requests, since a rise in requests is often one of short requests."""
+
     def __init__(self, mix: Mix, daily: DailyPattern) -> None:
         self.mix, self.daily = mix, daily
-        self.rate = Tracker(counts=True, floor=1 / 60)
-        self._prompt = Tracker(counts=False, floor=1)
-        self._output = Tracker(counts=False, floor=1)
+        self._requests, self._prompts, self._outputs = Tracker(1), Tracker(2), Tracker(1)
 
     def observe(self, now: float, reading: Reading) -> None:
+        mix = self.mix
         if reading.offered:
             self._observe_routers(now, reading.offered)
         decoding = [each for each in reading.work if each.pool == DECODE]
         begun = sum(each.done.first_tokens for each in decoding)
-        self.mix.computed.add(sum(each.done.prompt_tokens for each in reading.work), begun)
-        self.mix.local.add(sum(each.done.prompt_tokens for each in decoding), begun)
-        self.mix.context.add(sum(each.after.kv_tokens for each in decoding), sum(e.after.running for e in decoding))
-        if finished := sum(each.done.finished for each in decoding):
-            tokens = sum(each.done.finished_output_tokens for each in decoding)
-            self._output.observe(now, tokens, finished)
-            self.mix.output.add(tokens, finished)
+        mix.computed.add(sum(each.done.prompt_tokens for each in reading.work), begun)
+        mix.local.add(sum(each.done.prompt_tokens for each in decoding), begun)
+        mix.context.add(sum(each.after.kv_tokens for each in decoding), sum(each.after.running for each in decoding))
+        answered = sum(each.done.finished_output_tokens for each in decoding)
+        mix.output.add(answered, sum(each.done.finished for each in decoding), _LATEST_ANSWERS)
 
     def _observe_routers(self, now: float, offered: Offered) -> None:
-        requests = offered.requests
-        self.rate.observe(now, requests, offered.seconds)
+        requests, mix = offered.requests, self.mix
+        mix.offered.add(offered.prompt_tokens, requests)
+        kept = _MIX_REQUESTS / (_MIX_REQUESTS + requests)
+        mix.prompts = [old * kept + new for old, new in zip(mix.prompts, offered.prompts, strict=True)]
+        self._requests.observe(requests, offered.seconds)
+        self._prompts.observe(offered.prompt_tokens, offered.seconds, mix.offered.value)
+        if mix.output.count:  # An answer's length is known only at its end, so the latest ones stand in.
+            self._outputs.observe(requests * mix.output.value, offered.seconds, mix.output.value)
         self.daily.record(now, requests, offered.seconds)
-        if requests:
-            self._prompt.observe(now, offered.prompt_tokens, requests)
-            self.mix.offered.add(offered.prompt_tokens, requests)
-            kept = _MIX_REQUESTS / (_MIX_REQUESTS + requests)
-            self.mix.prompts = [old * kept + new for old, new in zip(self.mix.prompts, offered.prompts, strict=True)]
 
     def load(self, now: float, ahead: float) -> Load | None:
         """None until a request has been answered."""
         mix = self.mix
-        if not (self.rate.started and mix.offered.value and mix.computed.count and mix.output.value):
+        if not (self._outputs.started and mix.offered.value and mix.computed.count):
             return None
-        rate = self.rate.forecast(ahead)
-        prompt = self._prompt.forecast(ahead) if self._prompt.started else Forecast(mix.offered.value, 0)
-        output = self._output.forecast(ahead) if self._output.started else Forecast(mix.output.value, 0)
-        usual = mix.offered.value + mix.output.value / 2
-        requests = sum(mix.prompts)
-        mean = sum(count * typical for count, typical in zip(mix.prompts, _TYPICAL, strict=True)) / requests
+        requests, usual = self._requests.forecast(ahead), self.daily.expected(now + ahead)
+        rate = max(requests.mean, usual, _LEAST_RATE)
+        prompts, outputs = self._prompts.forecast(ahead), self._outputs.forecast(ahead)
+        if rate > requests.mean:
+            prompts = prompts._replace(mean=max(prompts.mean, rate * mix.offered.value))
+            outputs = outputs._replace(mean=max(outputs.mean, rate * mix.output.value))
+        count = sum(mix.prompts)
+        mean = sum(each * typical for each, typical in zip(mix.prompts, _TYPICAL, strict=True)) / count
+        answer = mix.output.value / 2
+        context = mix.context.value or mix.offered.value + answer
         return Load(
-            Forecast(max(rate.mean, self.daily.expected(now + ahead)), rate.spread),
-            max(self.rate.dispersion, 1),
-            Forecast(prompt.mean * mix.computed.value / mix.offered.value, prompt.spread),
-            [(n / requests, typical / mean) for n, typical in zip(mix.prompts, _TYPICAL, strict=True) if n > 0.1],
-            output,
-            (mix.context.value or usual) * (prompt.mean + output.mean / 2) / usual,
+            rate,
+            max(self._requests.dispersion.value, 1),
+            Forecast(prompts.mean * mix.computed.value / mix.offered.value, prompts.spread),
+            [(each / count, typical / mean) for each, typical in zip(mix.prompts, _TYPICAL, strict=True) if each > 0.1],
+            outputs,
+            context * (prompts.mean / rate + answer) / (mix.offered.value + answer),
             mix.local.total / mix.computed.total if mix.computed.total else 0,
         )

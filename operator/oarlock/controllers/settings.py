@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 
 from oarlock.api.base import Model
+from oarlock.autoscaler.model import INTERVAL
 from oarlock.kube.client import WATCH_SECONDS
 
 SETTINGS_VARIABLE = "OARLOCK_SETTINGS"
@@ -39,5 +40,6 @@ class Settings(Model):
     metrics_port: int = 8080
     lease_seconds: Annotated[int, Field(ge=2)] = 10
     watch_seconds: Annotated[int, Field(ge=1)] = WATCH_SECONDS
+    autoscaler_interval_seconds: Annotated[float, Field(gt=0)] = INTERVAL
     log_level: Literal["DEBUG", "INFO", "WARNING", "ERROR"] = "INFO"
     scheduler: SchedulerSettings = SchedulerSettings()

@@ -153,6 +153,8 @@ class Sidecar:
         async with await self._vllm.send("GET", "/metrics") as reply:
             theirs = await reply.read()
         ours = b"".join(line for line in generate_latest().splitlines(keepends=True) if b"oarlock_engine_" in line)
+        ours += b"# TYPE oarlock_engine_busy_seconds_total counter\n"
+        ours += b"oarlock_engine_busy_seconds_total %.6f\n" % self._in_flight.busy_seconds
         return web.Response(body=theirs + ours, content_type="text/plain")
 
     def _admit(self, request: web.Request) -> None:
@@ -169,7 +171,7 @@ class Sidecar:
     async def _load(self, request: web.Request) -> web.Response:
         self._admit(request)
         shelf, digest = self._adapter_of(request)
-        async with shelf.holding(digest):
+        async with shelf.holding(digest, keep=protocol.KEEP_HEADER in request.headers):
             return web.Response()
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:

@@ -92,9 +92,17 @@ class InFlight:
         self.count = 0
         self._idle = asyncio.Event()
         self._idle.set()
+        self._busy_before = self._busy_since = 0.0
+
+    @property
+    def busy_seconds(self) -> float:
+        """With at least one request in flight."""
+        return self._busy_before + (time.monotonic() - self._busy_since if self.count else 0)
 
     @contextmanager
     def one(self) -> Iterator[None]:
+        if not self.count:
+            self._busy_since = time.monotonic()
         self.count += 1
         self._idle.clear()
         try:
@@ -102,6 +110,7 @@ class InFlight:
         finally:
             self.count -= 1
             if not self.count:
+                self._busy_before += time.monotonic() - self._busy_since
                 self._idle.set()
 
     async def until_idle(self, seconds: float) -> None:

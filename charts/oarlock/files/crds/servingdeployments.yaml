@@ -19,6 +19,7 @@ spec:
     storage: true
     subresources:
       status: {}
+      scale: {specReplicasPath: .spec.decode.replicas.min, statusReplicasPath: .status.decode.ready, labelSelectorPath: .status.selector}
     additionalPrinterColumns:
     - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
     - {name: State, type: string, jsonPath: '.status.conditions[?(@.type=="Progressing")].reason'}
@@ -93,8 +94,14 @@ spec:
                   replicas:
                     description: The size of the pool.
                     properties:
-                      min: {default: 1, description: How many replicas run., maximum: 1000, minimum: 1, type: integer}
+                      min: {default: 1, description: 'The fewest replicas. With 0, an idle pool has none, and routers hold
+                          requests while one starts. For decode, `kubectl scale`, HPA and KEDA set this field.', maximum: 1000,
+                        minimum: 0, type: integer}
+                      max: {maximum: 1000, minimum: 0, type: integer, description: 'The most replicas. Above `min`, it turns
+                          the autoscaler on. Defaults to `min`, or to 1 if that is 0.'}
                     type: object
+                    x-kubernetes-validations:
+                    - {fieldPath: .max, message: must be at least min, rule: '!has(self.max) || self.max >= self.min'}
                     default: {min: 1}
                   nodesPerReplica: {default: 1, description: 'How many pods one engine spans. They are scheduled, and restarted,
                       together.', maximum: 64, minimum: 1, type: integer}
@@ -1955,8 +1962,14 @@ spec:
                   replicas:
                     description: The size of the pool.
                     properties:
-                      min: {default: 1, description: How many replicas run., maximum: 1000, minimum: 1, type: integer}
+                      min: {default: 1, description: 'The fewest replicas. With 0, an idle pool has none, and routers hold
+                          requests while one starts. For decode, `kubectl scale`, HPA and KEDA set this field.', maximum: 1000,
+                        minimum: 0, type: integer}
+                      max: {maximum: 1000, minimum: 0, type: integer, description: 'The most replicas. Above `min`, it turns
+                          the autoscaler on. Defaults to `min`, or to 1 if that is 0.'}
                     type: object
+                    x-kubernetes-validations:
+                    - {fieldPath: .max, message: must be at least min, rule: '!has(self.max) || self.max >= self.min'}
                     default: {min: 1}
                   nodesPerReplica: {default: 1, description: 'How many pods one engine spans. They are scheduled, and restarted,
                       together.', maximum: 64, minimum: 1, type: integer}
@@ -3814,6 +3827,38 @@ spec:
                 default:
                   replicas: {min: 1}
                   nodesPerReplica: 1
+              slo:
+                description: The latency for which pools are sized, between `replicas.min` and `replicas.max`.
+                properties:
+                  timeToFirstToken:
+                    maxLength: 12
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    type: string
+                    x-kubernetes-validations:
+                    - {message: must be above 0, rule: 'self.matches(''[1-9]'')'}
+                    description: From a request's arrival at a router to its first token, such as 500ms.
+                  timePerOutputToken:
+                    maxLength: 12
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    type: string
+                    x-kubernetes-validations:
+                    - {message: must be above 0, rule: 'self.matches(''[1-9]'')'}
+                    description: The mean time between the tokens of one answer, such as 40ms.
+                type: object
+              autoscaling:
+                description: Limits on the autoscaler.
+                properties:
+                  gpuBudget: {minimum: 1, type: integer, description: 'The most GPUs of both pools together. They go to the
+                      pool that needs them more. Minimums come first, as does one replica for each pool while there are requests.'}
+                  scaleDownAfter:
+                    maxLength: 12
+                    pattern: ^[0-9]{1,6}(\.[0-9]{1,3})?(ms|s|m|h)$
+                    type: string
+                    x-kubernetes-validations:
+                    - {message: must be above 0, rule: 'self.matches(''[1-9]'')'}
+                    description: How long a replica must have been spare before it goes. By default the measured start-up
+                      time, and at least a minute; for the last replica, three start-ups, and at least five minutes.
+                type: object
               adapterCatalog: {maxLength: 253, pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$',
                 type: string, description: 'An AdapterCatalog in this namespace, whose adapters requests can give as `model`.'}
               router:
@@ -5749,6 +5794,31 @@ spec:
                   ready: {description: 'How many take requests, of any revision.', type: integer}
                   updated: {description: How many of those have the current revision., type: integer}
                 required: [desired, ready, updated]
+                type: object
+              selector: {type: string, description: 'Selects the decode engines'' pods, for a HorizontalPodAutoscaler.'}
+              autoscaling:
+                description: What the autoscaler decided and learned.
+                properties:
+                  replicas:
+                    additionalProperties: {type: integer}
+                    description: The size of each pool.
+                    type: object
+                  revision: {type: string, description: The engines that it learned from.}
+                  startUpSeconds: {type: integer, description: 'How long a replica takes to start, which is how far it looks
+                      ahead.'}
+                  memory: {type: string, description: 'Engine costs, request lengths and the daily pattern, as versioned JSON
+                      in zlib and Base64.'}
+                required: [replicas]
+                type: object
+              warmNodes:
+                description: Nodes whose cache holds the model.
+                properties:
+                  revision: {description: The engines that they are warm for., type: string}
+                  nodes:
+                    description: The latest last.
+                    items: {type: string}
+                    type: array
+                required: [revision, nodes]
                 type: object
             type: object
         required: [spec]

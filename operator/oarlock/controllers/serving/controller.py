@@ -5,6 +5,8 @@ import time
 
 from oarlock.api.catalog import AdapterCatalog
 from oarlock.api.serving import ServingDeployment
+from oarlock.controllers.autoscaling.loop import Autoscalers
+from oarlock.controllers.autoscaling.warm_nodes import keep_warm
 from oarlock.controllers.ownership import OWNER_LABEL, owned
 from oarlock.controllers.pod import Problem
 from oarlock.controllers.runtime import Context, Controller
@@ -29,11 +31,13 @@ class ServingController(Controller[ServingDeployment]):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._secrets_made: dict[str, tuple[int, float]] = {}  # by uid: for which generation, and when
+        self._autoscalers = Autoscalers(context)
         context.resources.cache(AdapterCatalog).listen(self._catalog_changed)
         context.nodes.listen(self._node_changed)
 
     def forget(self, resource: ServingDeployment) -> None:
         self._secrets_made.pop(resource.uid, None)
+        self._autoscalers.forget(resource)
 
     async def reconcile(self, resource: ServingDeployment) -> None:
         context = self.context
@@ -67,7 +71,10 @@ class ServingController(Controller[ServingDeployment]):
             api_key_secret=names.api_key_secret(resource),
             prefill=seen.pool("prefill"),
             decode=seen.pool("decode"),
+            selector=names.decode_selector(resource),
+            warm_nodes=await keep_warm(context, resource, target),
         )
+        await self._autoscalers.reconcile(resource, target or stable)
         if proven and stable and stable.name != proven.name:
             await context.children.delete(resource, CONTROLLER_REVISION, f"{resource.name}-{stable.name}")
         settled = findings[-1].reason == COMPLETE

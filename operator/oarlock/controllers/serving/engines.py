@@ -111,6 +111,8 @@ class Engines:
             members = tuple(Part(pool, nodes, nodes) for pool, nodes in sorted(parts[name].items()))
             # KV moves between any prefill and decode of a revision. With one pool, nothing is gained by being close.
             near = frozenset(nodes_of[waiting[name]] if spec.prefill and name in waiting else ())
+            if name in waiting and (warm := self._deployment.status.warm_nodes):
+                near |= frozenset(warm.nodes)
             return GangSpec(name, members, spec.queue, spec.topology, preemptible=False, endless=True, near_nodes=near)
 
         return {name: gangs.declare(self._deployment, gang_spec(name)) for name in parts}

@@ -18,6 +18,10 @@ def selector(deployment: ServingDeployment, component: str) -> dict[str, str]:
     return {OWNER_LABEL: deployment.uid, COMPONENT_LABEL: component}
 
 
+def decode_selector(deployment: ServingDeployment) -> str:
+    return ",".join(f"{key}={value}" for key, value in (selector(deployment, ENGINE) | {POOL_LABEL: "decode"}).items())
+
+
 def every_vllm_pod(deployment: ServingDeployment) -> dict[str, str]:
     return {OWNER_LABEL: deployment.uid, VLLM_LABEL: "true"}
 

@@ -17,7 +17,7 @@ from oarlock.kube.kinds import Json
 from oarlock_workers.models import is_commit, split_hub_uri
 
 # What gives the engine's pod its identity and its way out, and nothing that ties it to GPUs.
-_INHERITED = (
+INHERITED = (
     "serviceAccountName",
     "automountServiceAccountToken",
     "imagePullSecrets",
@@ -77,7 +77,7 @@ def _pin_pod(deployment: ServingDeployment, images: Images) -> Json:
     container["command"] = [*container["command"][:3], "pin"]
     container["volumeMounts"] = [each for each in container["volumeMounts"] if each["mountPath"] != model_cache.MOUNT]
     mounted = {mount["name"] for mount in container["volumeMounts"]}
-    spec = {field: engine["spec"][field] for field in _INHERITED if field in engine["spec"]} | {
+    spec = {field: engine["spec"][field] for field in INHERITED if field in engine["spec"]} | {
         "containers": [container],
         "volumes": [volume for volume in engine["spec"]["volumes"] if volume["name"] in mounted],
         "restartPolicy": "OnFailure",

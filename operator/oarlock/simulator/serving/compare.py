@@ -4,6 +4,7 @@ import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 
 from oarlock.simulator.serving.clairvoyant import clairvoyant
 from oarlock.simulator.serving.fleet import Scenario
@@ -25,12 +26,15 @@ def compare(
 ) -> dict[str, Outcome]:
     ours = replay(scenario, Oarlock(scenario, gpu_budget))
     hours = {pool: ours.gpu_hours(pool) or 1e-9 for pool in scenario.first_sizes}
+    # Peers that follow a queue overshoot wildly, so their users set a maximum. They get a good one.
+    peak = int(max(ours.replicas(pool)[1].max(initial=1) for pool in hours))
+    capped = replace(scenario, most=min(peak + 1 + peak // 5, scenario.most))
     results: dict[str, Callable[[], Outcome]] = {"oarlock": lambda: ours}
     with _executor(processes) as executor:
         if "clairvoyant" in policies:
             results["clairvoyant"] = executor.submit(clairvoyant, scenario, ours).result
         tunings = {
-            name: [executor.submit(tune, scenario, name, form, hours, runs) for form in forms]
+            name: [executor.submit(tune, capped, name, form, hours, runs) for form in forms]
             for name, forms in BASELINES.items()
             if name in policies
         }

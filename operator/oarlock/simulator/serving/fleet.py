@@ -72,8 +72,9 @@ class Fleet:
             prefill=Estimate(timing.per_prompt, timing.per_prompt_token, 2 * timing.per_prompt_token_squared),
             transfer=Estimate(_TRANSFER_SECONDS),
             answer_tokens=float(workload.outputs.mean()),
+            transfers=1 << 30,
+            transferred_at=math.inf,
         )
-        self._speeds.transfer.samples, self._speeds.transfer.measured_at = 1 << 30, math.inf
         self.short_of_room = False
         """Whether the queue waits for decode rather than for prefill."""
         for pool, size in scenario.first_sizes.items():

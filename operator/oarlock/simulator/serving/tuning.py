@@ -91,7 +91,7 @@ def _first_guess(scenario: Scenario, name: str, form: str) -> dict[str, float]:
     for sample in range(1, samples + 1):
         fleet.run_until(sample * min(600, scenario.workload.seconds) / samples)
         totals = {pool: total + metric(fleet, pool) / samples for pool, total in totals.items()}
-    return {pool: 0.7 * size / (totals[pool] or 1) for pool, size in sizes.items()}
+    return {pool: 0.9 * size / (totals[pool] or 1) for pool, size in sizes.items()}
 
 
 def best_fixed(scenario: Scenario, hours: Mapping[str, float], runs: int) -> Outcome:
