@@ -192,14 +192,20 @@ def test_a_missing_image_shows_in_a_condition_and_correcting_it_replaces_the_pod
     condition = namespace.wait_for("TrainingJob", "job", "Running", "False", "ImageUnavailable")
     assert "example.test/train:1 not found" in condition["message"]
     edit(namespace, template=job("job", container={"image": "example.test/train:2"})["spec"]["template"])
-    eventually(lambda: kubelet.bound(1)[0]["spec"]["containers"][0]["image"] == "example.test/train:2")
+    eventually(lambda: is_terminating(namespace.get("Pod", pod["metadata"]["name"])))
+    let_terminating_pods_go(namespace)
+    assert kubelet.bound(1)[0]["spec"]["containers"][0]["image"] == "example.test/train:2"
     assert not status(namespace)["failures"]
 
 
-def test_a_job_fails_at_its_deadline_and_its_pods_are_removed(namespace, kubelet):
-    namespace.create(job("job", 2, activeDeadlineSeconds=1))
+def test_a_job_fails_at_its_deadline_and_gets_notice_to_save(namespace, kubelet):
+    namespace.create(job("job", 2, container={"command": [*RING, "library"]}))
+    workers = kubelet.run(2)
+    eventually(lambda: status(namespace).get("progress"))
+    edit(namespace, activeDeadlineSeconds=1)
     namespace.wait_for("TrainingJob", "job", "Failed", reason="DeadlineExceeded")
-    eventually(lambda: all(map(is_terminating, pods_of(namespace, "job"))))
+    assert [worker.agent.wait(60) for worker in workers] == [1, 1]
+    assert all("saved step" in worker.log for worker in workers)
 
 
 def test_only_a_workers_own_token_lets_it_join(namespace, operator, kubelet):

@@ -11,6 +11,7 @@ from oarlock.coordinator.policy import Policy
 from oarlock_workers.agent import protocol
 from oarlock_workers.agent.protocol import Trouble
 
+DEADLINE_EXCEEDED = "DeadlineExceeded"
 HISTORY = 10
 FREE_IN_A_ROW = 5
 MAX_BACKOFF_SECONDS = 300
@@ -52,6 +53,8 @@ def nodes_to_avoid(failures: Iterable[Failure]) -> frozenset[str]:
     for failure in failures:
         if failure.node and failure.cause == "Infrastructure" and failure.reason != "CommunicationError":
             strikes[failure.node] += 2 if failure.reason == "HardwareError" else 1
+        elif failure.node and failure.reason == "Slow":
+            strikes[failure.node] += _STRIKES_TO_AVOID
     return frozenset(node for node, count in strikes.items() if count >= _STRIKES_TO_AVOID)
 
 
@@ -91,4 +94,4 @@ class FailureLedger:
         self.history = [each for each in self.history if each is not guess]
         self.restarts = self.restarts.model_copy(update={"infrastructure": self.restarts.infrastructure - 1})
         self.streak = max(self.streak - 1, 0)
-        return self.charge(failure.model_copy(update={"rank": guess.rank}), policy, now)
+        return self.charge(failure.model_copy(update={"rank": guess.rank, "node": guess.node}), policy, now)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.coordinator import liveness, watchdog
-from oarlock.coordinator.failures import Outcome
+from oarlock.coordinator.failures import DEADLINE_EXCEEDED, Outcome
 from oarlock.coordinator.job import Job
 from oarlock.coordinator.member import Member, Order
 from oarlock_workers.agent.protocol import Notice
@@ -40,11 +40,22 @@ def _check_success(job: Job) -> None:
 
 
 def _wind_up(job: Job, outcome: Outcome) -> None:
+    """A job that only ran out of time gets notice, so that another can go on from its checkpoint."""
+    in_order = outcome.reason == DEADLINE_EXCEEDED
+    grace = job.policy.notice_seconds if in_order else _STOP_GRACE_SECONDS
+    why = "The job succeeded" if outcome.succeeded else f"The job failed: {outcome.message}"
     for member in job.members.values():
-        if member.current and not member.exiting:
+        if in_order and member.state.stepping:
+            _notify(job, member, Notice.STOP)
+        elif member.current and not member.exiting:
             member.exiting = True
-            why = "The job succeeded" if outcome.succeeded else f"The job failed: {outcome.message}"
-            job.order(member, "exit", code=0 if outcome.succeeded else 1, grace=_STOP_GRACE_SECONDS, why=why)
+            job.order(member, "exit", code=0 if outcome.succeeded else 1, grace=grace, why=why)
+
+
+def _notify(job: Job, member: Member, notice: Notice) -> None:
+    if member.notice is not notice and member.connected:
+        member.notice = notice
+        job.order(member, "notice", notice=notice)
 
 
 def _steer_unchanged(job: Job, now: float) -> None:
@@ -85,9 +96,8 @@ def _steer_library(job: Job, now: float) -> None:
     if job.ending is Notice.CHANGE and not job.policy.size_for(len(staying)):
         job.end(Notice.STOP, now)
     for member in job.members.values():
-        if job.ending and member.notice is not job.ending and member.connected and member.state.stepping:
-            member.notice = job.ending
-            job.order(member, "notice", notice=job.ending)
+        if job.ending and member.state.stepping:
+            _notify(job, member, job.ending)
     in_old = any(
         member.state.stepping or (member.name in job.trainers and member.contact is None)
         for member in job.members.values()
@@ -186,7 +196,7 @@ def _should_change(job: Job, ready: Sequence[Member], now: float) -> bool:
     kept = sum(member.name in job.trainers for member in chosen)
     if job.done or any(member.finished for member in job.members.values() if member.name in job.trainers):
         return False  # training is ending
-    if not chosen and len(ready) >= len(job.trainers) and not any(job.members[name].departure for name in job.trainers):
+    if not chosen and sum(member.name in job.trainers for member in ready) == len(job.trainers):
         return False  # the minimum was raised, and the workers to meet it are yet to come
     if kept < len(job.trainers):
         return True

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 _PYTHON = re.compile(r"python[0-9.]*")
 _SWITCHES = {"--standalone", "-m", "--module", "--no-python", "--run-path", "--virtual-local-rank"}
@@ -33,7 +34,8 @@ def is_python(program: str) -> bool:
 
 def without_torchrun(argv: Sequence[str]) -> RankCommand:
     if PurePath(argv[0]).name == "torchrun":
-        return _script_of(argv[1:], sys.executable)
+        beside = Path(shutil.which(argv[0]) or argv[0]).with_name("python")
+        return _script_of(argv[1:], str(beside) if beside.is_absolute() and beside.exists() else sys.executable)
     if is_python(argv[0]) and list(argv[1:3]) == ["-m", "torch.distributed.run"]:
         return _script_of(argv[3:], argv[0])
     return RankCommand(list(argv))
@@ -56,7 +58,7 @@ def _script_of(arguments: Sequence[str], python: str) -> RankCommand:
     return RankCommand(rest, int(count) if count.isdecimal() else None)
 
 
-def launcher_in(argv: Sequence[str]) -> str | None:
+def _launcher_in(argv: Sequence[str]) -> str | None:
     """Names the launcher that a running process is, if it is one that would start ranks."""
     if argv and is_python(argv[0]):
         argv = argv[1:]
@@ -68,6 +70,19 @@ def launcher_in(argv: Sequence[str]) -> str | None:
         return argv[1] if argv[1] in _LAUNCHER_MODULES else None
     name = PurePath(argv[0]).name
     return name if name in ("torchrun", "deepspeed") or (name, argv[1]) == ("accelerate", "launch") else None
+
+
+def misuse_of_launcher(argv: Sequence[str], processes: int, workers: int) -> str | None:
+    """Why a process of a rank would make the job train something else than was meant."""
+    launcher = _launcher_in(argv)
+    if launcher and processes > 1:
+        return (
+            f"The command runs {launcher}, which would start more ranks inside each rank. Run the script itself, "
+            "or set spec.processesPerWorker to 1 to launch the ranks yourself"
+        )
+    if launcher and workers > 1 and "--standalone" in argv:
+        return f"The command runs {launcher} with --standalone, so each worker would train alone"
+    return None
 
 
 def run_as_torchrun() -> None:

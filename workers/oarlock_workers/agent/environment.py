@@ -46,6 +46,11 @@ def rank_environment(order: Message, local_rank: int, processes: int, folder: Pa
         "GROUP_WORLD_SIZE": order["workers"],
         "MASTER_ADDR": order["host"],
         "MASTER_PORT": order["port"],
+        # Defaults for a real torchrun, where a script runs one as the worker's only process.
+        "PET_NNODES": order["workers"],
+        "PET_NODE_RANK": order["worker"],
+        "PET_MASTER_ADDR": order["host"],
+        "PET_MASTER_PORT": order["port"],
         "TORCHELASTIC_RUN_ID": os.environ.get("OARLOCK_JOB_UID", "none"),
         "TORCHELASTIC_RESTART_COUNT": order["restarts"],
         "TORCHELASTIC_MAX_RESTARTS": order["max_restarts"],

@@ -18,7 +18,7 @@ ray.init(logging_level="error", log_to_driver=False)
 while sum(node["Alive"] for node in ray.nodes()) < int(os.environ["OARLOCK_WORKERS"]):
     time.sleep(0.2)
 """
-_TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "NODE_RANK", "TORCHELASTIC_")
+_TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "NODE_RANK", "TORCHELASTIC_", "PET_")
 
 
 def main() -> None:

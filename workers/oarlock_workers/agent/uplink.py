@@ -57,7 +57,7 @@ class Uplink:
         while True:
             try:
                 await self._converse(hello, obey, report)
-            except (OSError, asyncio.TimeoutError) as error:
+            except (OSError, ValueError, asyncio.TimeoutError) as error:
                 if self._writer:
                     delay, complaint = 0.05, ""
                 self._writer = None

@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from . import process
-from .command import launcher_in
+from .command import misuse_of_launcher
 from .environment import bind_any_port, install_torchrun, rank_environment
 from .protocol import VERSION, Failure, Message, Notice, Trouble, WorkerState
 from .rank import Rank, summarize
@@ -30,7 +30,7 @@ class Worker:
         self._command, self._processes, self._folder, self._uplink = command, processes, folder, uplink
         self._ranks: dict[int, Rank] = {}
         self._finished = 0
-        self._generation = 0
+        self._generation = self._workers = 0
         self._failure: Failure | None = None
         self._failures = 0
         self._library = self._saves = self._terminating = False
@@ -100,7 +100,7 @@ class Worker:
 
     def _launch(self, order: Message) -> None:
         self._generation = order["generation"] or self._generation
-        self._finished, self._failure = 0, None
+        self._finished, self._failure, self._workers = 0, None, order["workers"]
         held, self._port = self._port, bind_any_port()
         held.close()
         if order["generation"]:
@@ -233,13 +233,9 @@ class Worker:
             rank.stopped_since = time.monotonic()
         elif time.monotonic() - rank.stopped_since > self._uplink.silence_seconds:
             return Failure(Trouble.STOPPED, rank.local_rank, "The process was stopped by a signal and not continued")
-        launchers = (launcher_in(process.command_line(pid)) for pid in family) if self._processes > 1 else ()
-        for launcher in filter(None, launchers):
-            message = (
-                f"The command runs {launcher}, which would start more ranks inside each rank. Run the script itself, "
-                "or through plain `torchrun`, or set spec.processesPerWorker to 1 to launch the ranks yourself"
-            )
-            return Failure(Trouble.FATAL, rank.local_rank, message, reason="InvalidCommand")
+        for pid in family:
+            if misuse := misuse_of_launcher(process.command_line(pid), self._processes, self._workers):
+                return Failure(Trouble.FATAL, rank.local_rank, misuse, reason="InvalidCommand")
         return None
 
     async def _serve_link(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -14,6 +14,7 @@ from oarlock.kube.kinds import kind_of
 KEPT_FAILED_PODS = 3
 _EXIT_SECONDS = 30  # for agents to exit after the job's end
 _LAST_STATUS_SECONDS = 5  # for a kubelet to say why a container died
+_LOST_GRACE_SECONDS = 2  # it has nothing to save, and its gang is not placed again before this has passed
 
 
 async def remove_pods(
@@ -33,7 +34,7 @@ async def remove_pods(
             if left > 0:
                 context.wake(resource, left)
             else:
-                unwanted.append(pod)
+                await context.pods.delete(pod, _LOST_GRACE_SECONDS)
     if unwanted:
         await asyncio.gather(*map(context.pods.delete, unwanted))
 

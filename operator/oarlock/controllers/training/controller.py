@@ -26,13 +26,14 @@ from oarlock.controllers.training.metrics import TrainingMetrics
 from oarlock.controllers.training.pod_fates import departure_of
 from oarlock.controllers.training.run import Run
 from oarlock.controllers.training.worker_pods import DIGEST_ANNOTATION, spec_digest, worker_pod
-from oarlock.coordinator.failures import Outcome, nodes_to_avoid
+from oarlock.coordinator.failures import DEADLINE_EXCEEDED, Outcome, nodes_to_avoid
 from oarlock.coordinator.policy import Departure
 from oarlock.coordinator.server import RefusedError, serve
 from oarlock.coordinator.session import Session
 
 PART = "worker"
 PROGRESS_SECONDS = 10
+_CONCURRENT_REVIEWS = 16  # callers can't crowd out the operator's other requests
 
 _SUSPENDED = Departure("Suspended", "The job was suspended", disruptive=False)
 _SURPLUS = Departure("Shrunk", "spec.workers was lowered", disruptive=False)
@@ -46,6 +47,7 @@ class TrainingController(Controller[TrainingJob]):
         super().__init__(context)
         self._runs: dict[str, Run] = {}
         self._catalogs = Catalogs(context)
+        self._reviews = asyncio.Semaphore(_CONCURRENT_REVIEWS)
 
     async def run(self) -> None:
         REGISTRY.register(TrainingMetrics(self._runs))
@@ -77,7 +79,7 @@ class TrainingController(Controller[TrainingJob]):
         if self._is_overdue(resource):
             run = self._run_of(resource)
             message = f"It did not end within {resource.spec.active_deadline_seconds} s"
-            run.job.outcome = run.job.outcome or Outcome(False, "DeadlineExceeded", message)
+            run.job.outcome = run.job.outcome or Outcome(False, DEADLINE_EXCEEDED, message)
         if run and run.job.outcome:
             await run.write()
             self.context.wake(resource)
@@ -163,8 +165,6 @@ class TrainingController(Controller[TrainingJob]):
         if run and (backoff := run.job.ledger.launch_after - time.time()) > 0:
             self.context.wake(resource, backoff)
             return
-        if run and gang.leaving and not gang.members(PART):
-            return  # new pods would start while the old ones still write the checkpoint
         taken = {rank_of(pod) for pod in gang.members(PART)}
         ranks = itertools.islice((rank for rank in itertools.count() if rank not in taken), missing)
         pod = worker_pod(resource, self.context.settings, catalog)
@@ -241,7 +241,8 @@ class TrainingController(Controller[TrainingJob]):
             run.session.close()
 
     async def _authenticate(self, token: str) -> tuple[Session, str]:
-        pod = await identify(self.context, token)
+        async with self._reviews:
+            pod = await identify(self.context, token)
         resource = self.context.resources.by_uid(pod.controller_uid or "")
         if not isinstance(resource, TrainingJob) or resource.namespace != pod.namespace:
             raise RefusedError("this pod belongs to no TrainingJob")
