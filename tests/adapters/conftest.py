@@ -2,6 +2,7 @@ import pytest
 
 from tests.adapters.catalogs import Spied, new_catalog
 from tests.adapters.folders import peft_folder
+from tests.router.rig import rig_in
 
 
 @pytest.fixture
@@ -17,3 +18,9 @@ def publish(catalog, tmp_path):
         return catalog.publish(name, peft_folder(tmp_path / f"seed-{seed}", seed), lineage, **options).revision
 
     return publish
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    async with rig_in(tmp_path) as rig:
+        yield rig

@@ -23,6 +23,7 @@ from oarlock_workers.router.server import Router
 from oarlock_workers.router.settings import Settings
 from oarlock_workers.router.transcript import text_of
 from oarlock_workers.storage import Location
+from tests.adapters.catalogs import Spied
 from tests.adapters.folders import BASE, MODULES, peft_folder
 from tests.engine.language import words
 from tests.engine.stand_in import MODEL, StandIn
@@ -44,20 +45,6 @@ def metric(name, **labels):
 
 def expected(weights=b"", prompt=PROMPT, count=4):
     return "".join(words(prompt, weights, count))
-
-
-class SpiedLocation(Location):
-    """Counts reads. `obstacle` is called before each, and may block or raise."""
-
-    def __init__(self, uri):
-        super().__init__(uri)
-        self.reads = []
-        self.obstacle = lambda key: None
-
-    def read(self, key, *span):
-        self.reads.append(key)
-        self.obstacle(key)
-        return super().read(key, *span)
 
 
 @dataclass
@@ -102,7 +89,7 @@ class Rig:
         for secret, value in (("keys", KEY), ("tokens", "a-token")):
             (folder / secret).mkdir()
             (folder / secret / "first").write_text(value + "\n")
-        self.storage = SpiedLocation(str(folder / "catalog"))
+        self.storage = Spied(str(folder / "catalog"))
         self.catalog = Catalog(Location(str(folder / "catalog")))
         self.catalog.initialize(CatalogInfo(base_model=BASE, modules=MODULES))
 

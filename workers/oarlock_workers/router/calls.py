@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
@@ -80,6 +80,10 @@ class Call:
         max_tokens = limit if isinstance(limit, int) and limit > 0 else None
         splittable = path != protocol.EMBEDDINGS and max_tokens != 1 and is_one_plain_answer(body)
         return cls(path, model, adapter, key, encoded, prompt, max_tokens, streamed, splittable, hides_token_ids)
+
+    def with_adapter(self, adapter: Adapter) -> Call:
+        encoded = orjson.dumps(self.body | {"model": adapter.digest})
+        return replace(self, model=adapter.digest, adapter=adapter, encoded=encoded)
 
     @property
     def body(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from oarlock_workers.engine import ledger, protocol
 from oarlock_workers.engine.protocol import EngineState
 from oarlock_workers.engine.web import KeyRing
 from oarlock_workers.router.admission import Admission
+from oarlock_workers.router.events import engine_failed, refusal_from
 from oarlock_workers.router.peers import Peers
 from oarlock_workers.router.routing import Balancer, Replica
 from oarlock_workers.router.upstream import Broken, Reply, Upstream
@@ -96,6 +97,17 @@ class Engine(Replica):
     async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Reply:
         """Use the reply in a `with`. Raises `Broken`."""
         return await self._link.request("POST", path, headers, body)
+
+    async def preload(self, digest: str, *, keep: bool) -> None:
+        headers = {protocol.ADAPTER_HEADER: digest} | ({protocol.KEEP_HEADER: "1"} if keep else {})
+        try:
+            with await self.post(protocol.LOAD_PATH, b"", headers) as reply:
+                status, data = reply.status, await reply.read()
+        except Broken:
+            raise engine_failed() from None
+        if status != 200:
+            raise refusal_from(status, data)
+        self.adapters = {*self.adapters, digest}
 
     async def follow_peers(self, on_change: Callable[[], None]) -> None:
         peers = Peers(self)

@@ -45,9 +45,14 @@ class Adapter:
 
 @dataclass(frozen=True, slots=True)
 class Served:
-    first_chunk_seconds: float
-    broken: bool = False
-    """Whether the stream ended in an error event."""
+    first_chunk_seconds: float | None
+    """Of a stream."""
+    failure: Refusal | None
+    """What ended a stream that had begun."""
+
+    @property
+    def broken(self) -> bool:
+        return self.failure is not None and self.failure.status in _ENGINE_ERRORS
 
 
 class Names:
@@ -82,6 +87,7 @@ class Names:
         known = await self._directory.find(reference, key)
         traffic = known.traffic
         decided, choices = traffic.decided, traffic.choose(random.random())
+        on_trial = choices[0] if traffic.is_on_trial(choices[0], time.time()) else None
         failures: list[tuple[str, Refusal]] = []
         for digest in choices:
             try:
@@ -90,7 +96,7 @@ class Names:
                 if refusal.status >= 500:
                     self._measure(known, digest, None)
                 failures.append((digest, refusal))
-                if self._may_fall_back(known, digest, refusal):
+                if _may_fall_back(refusal, on_trial=digest == on_trial, proven=traffic.is_proven(digest)):
                     continue
                 break
             self._measure(known, digest, served)
@@ -101,14 +107,6 @@ class Names:
         if cause.code == LOAD_FAILED and decided and traffic.decided == decided and len(choices) == 1:
             self._reject(known, first, cause.message, None)
         raise cause
-
-    def _may_fall_back(self, known: Known, digest: str, refusal: Refusal) -> bool:
-        traffic = known.traffic
-        if refusal.code == LOAD_FAILED:
-            return not traffic.is_proven(digest)
-        if refusal.code == "catalog_unavailable":
-            return not traffic.is_proven(digest) and traffic.is_on_trial(digest, time.time())
-        return refusal.status in _ENGINE_ERRORS and traffic.is_on_trial(digest, time.time())
 
     def _judge(self, known: Known, failures: list[tuple[str, Refusal]], answered: str, served: Served) -> None:
         now, tick = time.time(), int(time.monotonic() / self._limits.tick_seconds)
@@ -165,3 +163,11 @@ class Names:
         task = asyncio.create_task(errand)
         self._errands.add(task)
         task.add_done_callback(self._errands.discard)
+
+
+def _may_fall_back(refusal: Refusal, *, on_trial: bool, proven: bool) -> bool:
+    if refusal.code == LOAD_FAILED:
+        return not proven
+    if refusal.code == "catalog_unavailable":
+        return on_trial and not proven
+    return on_trial and refusal.status in _ENGINE_ERRORS

@@ -21,7 +21,7 @@ CATALOG_READ_AT = Gauge("oarlock_router_catalog_read_timestamp_seconds", "When t
 _REQUESTS = Counter("oarlock_router_revision_requests", "Attempts on a revision.", [*_LABELS, "outcome"])
 _FIRST_CHUNK = Histogram(
     "oarlock_router_revision_first_chunk_seconds",
-    "From a request to the first chunk of its answer.",
+    "From a streamed request to its first chunk.",
     _LABELS,
     buckets=(0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
 )

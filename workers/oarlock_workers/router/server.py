@@ -16,8 +16,8 @@ from oarlock_workers.engine.web import InFlight, KeyRing, Refusal, listening, op
 from oarlock_workers.router import calls, metrics
 from oarlock_workers.router.admission import Overloaded, Shares
 from oarlock_workers.router.answers import Answer
-from oarlock_workers.router.fleet import Fleet
-from oarlock_workers.router.names import Adapter, Names, unknown_model
+from oarlock_workers.router.fleet import Engine, Fleet
+from oarlock_workers.router.names import Adapter, Names, Served, unknown_model
 from oarlock_workers.router.prompts import TokenRate
 from oarlock_workers.router.settings import Settings
 
@@ -55,11 +55,14 @@ class Router:
             listening(admin, host, metrics_port) as metrics_port,
             asyncio.TaskGroup() as tasks,
         ):
-            following = tasks.create_task(self._fleet.run())
+            following = [tasks.create_task(self._fleet.run())]
+            if self._names:
+                following.append(tasks.create_task(self._names.run(self._adapter_hosts)))
             try:
                 yield api_port, metrics_port
             finally:
-                following.cancel()  # Streams that outlasted the drain end with an error event.
+                for task in following:
+                    task.cancel()  # Streams that outlasted the drain end with an error event.
 
     async def drain(self, seconds: float, linger_seconds: float) -> None:
         """Requests go on arriving for `linger_seconds`, until every node has taken the pod out of the Service."""
@@ -79,12 +82,7 @@ class Router:
             with ExitStack() as held:
                 held.enter_context(self._in_flight.one())
                 body = calls.parse(await self._read(request, key, held))
-                target = await self._target(body.get("model"))
-                call = calls.Call.of(request.path, body, target, key, self._settings.share_prefix_cache)
-                del body
-                answer = Answer(call, self._fleet, self._rate, self._settings, arrived)
-                metrics.OFFERED.observe(answer.demand.prompt_tokens)
-                response = await answer.send(request)
+                response = await self._answer(request, body, key, arrived)
                 status = response.status
                 metrics.DURATION.observe(time.monotonic() - arrived)
                 return response
@@ -97,6 +95,31 @@ class Router:
             return web.Response(status=_CLIENT_LEFT)
         finally:
             metrics.REQUESTS.labels(request.path, status).inc()
+
+    async def _answer(
+        self, request: web.Request, body: dict[str, Any], key: bytes, arrived: float
+    ) -> web.StreamResponse:
+        model, call, response = body.get("model"), None, None
+
+        async def attempt(target: Adapter | str) -> Served:
+            nonlocal call, response
+            if call and isinstance(target, Adapter):
+                call = call.with_adapter(target)
+                answer = Answer(call, self._fleet, self._rate, self._settings, arrived)
+            else:
+                call = calls.Call.of(request.path, body, target, key, self._settings.share_prefix_cache)
+                body.clear()  # A long stream shouldn't keep its prompt twice.
+                answer = Answer(call, self._fleet, self._rate, self._settings, arrived)
+                metrics.OFFERED.observe(answer.demand.prompt_tokens)
+            response = await answer.send(request)
+            return Served(answer.first_chunk_seconds, answer.failure)
+
+        if base := self._base_model(model):
+            await attempt(base)
+        else:
+            await self._adapters(str(model)).serve(str(model), key, attempt)
+        assert response is not None
+        return response
 
     async def _read(self, request: web.Request, key: bytes, held: ExitStack) -> bytes:
         """A body counts against its key as it arrives, unpacked, whatever its headers say."""
@@ -120,14 +143,18 @@ class Router:
         """A model's old name answers for as long as engines of the old revision are up."""
         return {self._settings.model, *(engine.state.model for engine in self._fleet.ready.values())}
 
-    async def _target(self, model: str | None) -> Adapter | str:
+    def _base_model(self, model: str | None) -> str | None:
         if model is None or model == self._settings.model:
             return self._settings.model
-        if model in self._base_models():
-            return model
+        return model if model in self._base_models() else None
+
+    def _adapters(self, model: str) -> Names:
         if self._names is None:
             raise unknown_model(model)
-        return await self._names.resolve(model)
+        return self._names
+
+    def _adapter_hosts(self) -> list[Engine]:
+        return [engine for engine in self._fleet.ready.values() if engine.state.catalog == self._settings.catalog]
 
     async def _list_models(self, request: web.Request) -> web.Response:
         self._keys.identify(request)
@@ -137,12 +164,11 @@ class Router:
         return web.json_response({"object": "list", "data": cards})
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        self._keys.identify(request)
-        model = request.match_info["model"]
-        target = await self._target(model)
-        if isinstance(target, Adapter):
-            return web.json_response(self._card(model, self._settings.model) | {"revision": target.digest})
-        return web.json_response(self._card(model, None))
+        key, model = self._keys.identify(request), request.match_info["model"]
+        if self._base_model(model):
+            return web.json_response(self._card(model, None))
+        adapter = await self._adapters(model).resolve(model, key)
+        return web.json_response(self._card(model, self._settings.model) | {"revision": adapter.digest})
 
     def _card(self, name: str, parent: str | None) -> dict[str, Any]:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "oarlock", "parent": parent}

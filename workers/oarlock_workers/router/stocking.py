@@ -5,10 +5,10 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Set
 from typing import Protocol
 
-from oarlock_workers.engine.protocol import KEEP_SECONDS, EngineState
+from oarlock_workers.engine.protocol import KEEP_SECONDS
 from oarlock_workers.engine.web import Refusal
 from oarlock_workers.router.traffic import Traffic
 
@@ -20,8 +20,8 @@ _PIN_LOOK_SECONDS = 0.5
 
 
 class Host(Protocol):
-    @property
-    def state(self) -> EngineState: ...
+    adapters: Set[str]
+
     async def preload(self, digest: str, *, keep: bool) -> None:
         """Raises `Refusal`."""
 
@@ -38,7 +38,7 @@ class Stocking:
         pause = 0.25
         while traffic.is_loading(digest):
             async with self._turns:
-                hosts = [host for host in self._hosts() if traffic.main in host.state.adapters]
+                hosts = [host for host in self._hosts() if traffic.main in host.adapters]
                 refusals = await asyncio.gather(*(_load(host, digest, keep=False) for host in hosts))
             failures = [each.message for each in refusals if each and each.code == LOAD_FAILED]
             if hosts and len(failures) == len(hosts):
