@@ -45,7 +45,7 @@ def up(name: str, nodes: int | None, gpus: int | None, models: tuple[str, ...]) 
         has = running.state
         if nodes not in (None, has.nodes) or gpus not in (None, has.gpus):
             raise click.ClickException(
-                f"the cluster {name!r} is running with --nodes {has.nodes} --gpus {has.gpus}: take it down to change that"
+                f"the cluster {name!r} runs with --nodes {has.nodes} --gpus {has.gpus}: take it down to change that"
             )
         running.refresh_images()
         _install(running, models)

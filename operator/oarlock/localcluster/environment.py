@@ -15,7 +15,7 @@ from pathlib import Path
 
 from oarlock.localcluster import project
 from oarlock.localcluster.cache import cached, digest, locked
-from oarlock.localcluster.commands import ClusterError, run, step
+from oarlock.localcluster.commands import ClusterError, Command, run, step
 from oarlock.localcluster.paths import cache_root, project_root
 from oarlock.localcluster.vllm_kernels import FLAGS, HEAD_SIZES, MODULES, compile_kernels
 
@@ -73,7 +73,7 @@ def _build() -> None:
 
 
 def _install(*arguments: str) -> None:
-    pip = [folder() / "bin/python", "-I", "-m", "pip"]
+    pip: Command = [folder() / "bin/python", "-I", "-m", "pip"]
     run([*pip, "install", "--quiet", "--no-compile", "--constraint", project_root() / "constraints.txt", *arguments])
 
 

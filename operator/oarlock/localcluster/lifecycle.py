@@ -1,7 +1,8 @@
 """Starting, finding and removing clusters."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from oarlock.localcluster import cgroups, drivers, images, kind, programs
@@ -69,15 +70,14 @@ def prepare(models: Iterable[str] = ()) -> None:
     """Do, side by side, the downloads and builds that a cluster with nodes will need."""
     from oarlock.localcluster import hub  # slow to import
 
+    tasks: list[Callable[[], object]] = [programs.kubectl]
+    if drivers.choose(nodes=1) == drivers.KIND:
+        tasks += [kind.program]
+    else:
+        tasks += [images.archives, programs.control_plane, programs.node_environment]
+        tasks += [partial(hub.download, model) for model in models]
     with ThreadPoolExecutor() as pool:
-        if drivers.choose(nodes=1) == drivers.KIND:
-            work = [pool.submit(task) for task in (programs.kubectl, kind.program)]
-        else:
-            tasks = (images.archives, programs.kubectl, programs.control_plane, programs.node_environment)
-            work = [pool.submit(task) for task in tasks]
-            work += [pool.submit(hub.download, model) for model in models]
-        for task in work:
-            task.result()
+        list(pool.map(lambda task: task(), tasks))
 
 
 def _folder(name: str, folder: Path | None) -> Path:

@@ -102,5 +102,5 @@ class Guard:
         os.close(reader)
 
     def release(self) -> None:
-        with open(self._writer, "w") as pipe:
+        with os.fdopen(self._writer, "w") as pipe:
             pipe.write("released\n")
