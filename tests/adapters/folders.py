@@ -24,3 +24,9 @@ def peft_folder(path, seed=0, *, rank=2, modules=MODULES, tensors=None, **config
     defaults = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "bias": "none", "target_modules": targets}
     (path / "adapter_config.json").write_text(json.dumps(defaults | {"base_model_name_or_path": BASE} | config))
     return path
+
+
+def adapter_for(info, path, seed):
+    """One that a real base model loads, with weights large enough to change its answers."""
+    modules = {name: widths for name, widths in info.modules.items() if name.endswith(("q_proj", "v_proj"))}
+    return peft_folder(path, seed, rank=8, modules=modules, base_model_name_or_path=info.base_model)

@@ -96,7 +96,7 @@ async def test_adapters_are_loaded_again_after_vllm_restarts_unnoticed(rig):
     _, weights = rig.publish("billing", 1)
     await rig.start()
     await rig.ask(model="billing")
-    await until(lambda: all(engine.state.adapters for engine in rig.fleet.ready.values()))
+    await until(lambda: all(engine.adapters for engine in rig.fleet.ready.values()))
     for pod in pods:
         pod.vllm.adapters.clear()
     assert (await rig.ask(model="billing")).text == expected(weights)
@@ -211,9 +211,9 @@ async def test_strangers_do_not_push_a_regular_off_the_disk(rig):
 
 
 def test_a_new_favourite_displaces_one_whose_day_is_over():
-    popularity = Popularity(room=2)
+    popularity = Popularity()
     for adapter in ["old"] * 1000 + ["new", "other"] * 100:
-        popularity.use(adapter)
+        popularity.use(adapter, held=2)
     assert popularity.least(["old", "new"]) == "old"
 
 
@@ -250,6 +250,18 @@ async def test_disk_and_registrations_are_bounded_and_an_adapter_in_use_is_never
     assert (await rig.ask(model="a4")).error["code"] == "adapters_full"
     pod.vllm.resume.set()
     assert (await held).status == (await also_held).status == (await rig.ask(model="a4")).status == 200
+
+
+async def test_a_router_knows_what_an_engine_holds_whenever_it_joins(rig):
+    pod = await rig.engine(limits=ShelfLimits(adapters=2, settle_seconds=0))
+    digests = [rig.publish(f"a{seed}", seed)[0] for seed in range(3)]
+    await rig.start()
+    for seed in (0, 1):
+        await rig.ask(model=f"a{seed}")
+    other = await rig.another_router()
+    assert other.fleet.ready[pod.address].adapters == {*digests[:2]}
+    await rig.ask(model="a2")
+    await until(lambda: all(each.fleet.ready[pod.address].adapters == {*digests[1:]} for each in (rig, other)))
 
 
 async def test_churn_on_a_small_disk_gives_no_wrong_answer(rig):

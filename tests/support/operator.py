@@ -53,7 +53,7 @@ class Operator:
         self.log = folder / "operator.log"
         self.process = None
         self._kubeconfig = folder / "operator.kubeconfig"
-        self._kubeconfig.write_text(json.dumps(_as_service_account(kube, server)))
+        self._kubeconfig.write_text(json.dumps(as_service_account(kube.within(NAMESPACE), "oarlock", server)))
 
     def start(self, leading=True):
         environment = os.environ | {"KUBECONFIG": str(self._kubeconfig), SETTINGS_VARIABLE: json.dumps(self.settings)}
@@ -94,8 +94,8 @@ class Operator:
         return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
 
 
-def _as_service_account(kube, server):
-    path = kube.within(NAMESPACE).path("ServiceAccount", "oarlock", "token")
+def as_service_account(kube, name, server=None):
+    path = kube.path("ServiceAccount", name, "token")
     token = kube.request("POST", path, json={"spec": {"expirationSeconds": 86400}})["status"]["token"]
     cluster = {
         "server": server or kube.connection.server,

@@ -19,7 +19,7 @@ from oarlock_workers.engine import launcher, protocol
 from oarlock_workers.engine.followers import Follower, SpreadVllm
 from oarlock_workers.engine.model_cache import ModelCache, held
 from oarlock_workers.engine.protocol import EngineIdentity
-from oarlock_workers.engine.shelf import Limits, Shelf
+from oarlock_workers.engine.shelf import DISK_GIB, Limits, Shelf
 from oarlock_workers.engine.sidecar import Sidecar
 from oarlock_workers.engine.vllm import Vllm
 from oarlock_workers.engine.web import KeyRing, listening, prepare_process, termination
@@ -77,7 +77,15 @@ def download(shared: Path, cache: Path, cache_bytes: int) -> None:
 @click.option("--tokens", type=_PATH, required=True, help="The mounted Secret that routers hold too.")
 @click.option("--drain-seconds", type=float, required=True)
 @click.option("--stuck-seconds", type=float, required=True)
-def sidecar(shared: Path, identity: EngineIdentity, tokens: Path, drain_seconds: float, stuck_seconds: float) -> None:
+@click.option("--adapter-disk-gib", envvar="OARLOCK_ADAPTER_DISK_GIB", type=click.IntRange(1), default=DISK_GIB)
+def sidecar(
+    shared: Path,
+    identity: EngineIdentity,
+    tokens: Path,
+    drain_seconds: float,
+    stuck_seconds: float,
+    adapter_disk_gib: int,
+) -> None:
     """Stand between routers and the vLLM in this pod."""
     # Objects in S3 may change between two pods' downloads. The link names their versions, which keeps such pods apart.
     weights = hashlib.sha256(bytes((shared / "model").readlink())).hexdigest()[:8]
@@ -90,7 +98,7 @@ def sidecar(shared: Path, identity: EngineIdentity, tokens: Path, drain_seconds:
         stop = termination()
         url = f"http://127.0.0.1:{protocol.VLLM_PORT}"
         vllm = SpreadVllm(url, sidecars[1:], keys) if sidecars else Vllm(url)
-        shelf = Shelf(catalog, vllm, adapters, Limits()) if catalog else None
+        shelf = Shelf(catalog, vllm, adapters, Limits(disk_bytes=adapter_disk_gib << 30)) if catalog else None
         server = Sidecar(identity, vllm, shelf, keys, stuck_seconds)
         async with listening(server.app(), None, protocol.SIDECAR_PORT), asyncio.TaskGroup() as tasks:
             watch = tasks.create_task(server.watch_engine())

@@ -11,23 +11,23 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 _HALF_LIFE = 32
-"""In uses of the engine, for each adapter that it has room for."""
+"""In uses of the engine, for each adapter that it holds."""
 _REMEMBERED = 8
-"""Adapters whose counts are kept, for each that it has room for. One that comes back goes on from its count."""
+"""Adapters whose counts are kept, for each that it holds. One that comes back goes on from its count."""
 
 
 class Popularity:
-    def __init__(self, room: int) -> None:
-        self._step, self._most = 1 / (_HALF_LIFE * room), _REMEMBERED * room
+    def __init__(self) -> None:
         self._now = 0.0
         # The logarithm of a sum in which a use weighs twice what it did a half-life before.
         self._scores: OrderedDict[str, float] = OrderedDict()
 
-    def use(self, adapter: str) -> None:
-        self._now += self._step
+    def use(self, adapter: str, held: int) -> None:
+        """`held` is how many adapters the engine has. A larger shelf needs a longer memory to tell them apart."""
+        self._now += 1 / (_HALF_LIFE * max(held, 1))
         before = self._scores.pop(adapter, -math.inf)
         self._scores[adapter] = self._now + math.log2(1 + 2 ** (before - self._now))
-        if len(self._scores) > self._most:
+        while len(self._scores) > _REMEMBERED * max(held, 1):
             self._scores.popitem(last=False)
 
     def least(self, adapters: Iterable[str]) -> str | None:

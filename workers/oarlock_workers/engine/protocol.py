@@ -54,3 +54,5 @@ class EngineState(EngineIdentity):
     """In flight, from all routers."""
     load: EngineLoad = EngineLoad()
     adapters: frozenset[str]
+    """Those that were loaded since the stream's last line. An engine that isn't ready has none."""
+    dropped_adapters: frozenset[str] = frozenset()

@@ -38,14 +38,15 @@ LOAD_SECONDS = Histogram(
 )
 DISK_BYTES = Gauge("oarlock_engine_adapter_disk_bytes", "What adapters take of the engine's disk.")
 
+DISK_GIB = 20
 _MAX_REMEMBERED_FAILURES = 1024
 _MAX_RETRY_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Limits:
-    adapters: int = 256
-    disk_bytes: int = 20 << 30
+    adapters: int = 2048
+    disk_bytes: int = DISK_GIB << 30
     concurrent_fetches: int = 4
     concurrent_registrations: int = 2
     """vLLM loads an adapter between two steps, so a long run of loads would stall every answer."""
@@ -78,7 +79,7 @@ class Shelf:
     def __init__(self, catalog: Catalog, vllm: Vllm, folder: Path, limits: Limits) -> None:
         self._catalog, self._vllm, self._folder, self._limits = catalog, vllm, folder, limits
         self._slots: dict[str, _Slot] = {}
-        self._popularity = Popularity(limits.adapters)
+        self._popularity = Popularity()
         self._failures: OrderedDict[str, _Failure] = OrderedDict()
         self._fetches = asyncio.Semaphore(limits.concurrent_fetches)
         self._registrations = asyncio.Semaphore(limits.concurrent_registrations)
@@ -113,7 +114,7 @@ class Shelf:
         if keep:
             slot.kept_until = time.monotonic() + KEEP_SECONDS
         else:
-            self._popularity.use(digest)
+            self._popularity.use(digest, len(self._slots))
         try:
             while not slot.registered:
                 if slot.loading is None:

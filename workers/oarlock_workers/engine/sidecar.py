@@ -119,14 +119,17 @@ class Sidecar:
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         with suppress(ConnectionError):
             await response.prepare(request)
+            held = frozenset[str]()
             while not self._drained.is_set():
                 changed = self._changed
+                told, held = held, self._shelf.registered if self._shelf and self._ready else frozenset()
                 state = EngineState(
                     **self._identity.model_dump(),
                     ready=self._ready,
                     requests=self._in_flight.count,
                     load=EngineLoad.of(self._progress.metrics),
-                    adapters=self._shelf.registered if self._shelf else frozenset(),
+                    adapters=held - told,
+                    dropped_adapters=told - held,
                 )
                 await response.write(state.model_dump_json().encode() + b"\n")
                 with suppress(TimeoutError):

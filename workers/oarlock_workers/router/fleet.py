@@ -82,6 +82,7 @@ class Engine(Replica):
     def __init__(self, address: str, link: Link, state: EngineState) -> None:
         super().__init__(address, state.pool, state.revision)
         self.address, self._link = address, link
+        self._reported: set[str] = set()  # adapters
         self.update(state)
 
     @property
@@ -90,7 +91,9 @@ class Engine(Replica):
         return self.requests
 
     def update(self, state: EngineState) -> None:
-        self.state, self.adapters, load = state, state.adapters, state.load
+        self._reported -= state.dropped_adapters
+        self._reported |= state.adapters
+        self.state, self.adapters, load = state, self._reported, state.load
         self.kv_tokens, self.adapter_slots = load.kv_tokens or math.inf, load.adapter_slots or math.inf
         self.report(load.running, load.waiting, load.kv_usage)
 
