@@ -25,7 +25,8 @@ class Membership:
         self.on_abort: Callable[[], None] = lambda: None
         self.link = Link.connect(lambda: self.on_abort(), saves=saves)
         self._terminated = False
-        self._server: dist.TCPStore | None = None
+        self._spare: dist.TCPStore | None = None
+        self._hosted: dist.TCPStore | None = None
         self._joins = 0
 
     @property
@@ -45,20 +46,19 @@ class Membership:
         self._joins += 1
         if self.link is None:
             return _from_environment()
-        # One server for life, since torch leaks four descriptors with each. Every generation has its own keys in it.
-        if self._server is None and int(os.environ["LOCAL_RANK"]) == 0:
-            self._server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        return self.link.join(self._server.port if self._server else 0)
+        if self._spare is None and int(os.environ["LOCAL_RANK"]) == 0:
+            self._spare = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        generation = self.link.join(self._spare.port if self._spare else 0)
+        self._hosted = None
+        if generation.rank == 0:
+            self._hosted, self._spare = self._spare, None
+        return generation
 
     def connect(self, generation: Generation, timeout: timedelta) -> dist.Store:
         if self.link:
             store = dist.TCPStore(generation.store_host, generation.store_port, timeout=_STORE_CONNECT_TIMEOUT)
             store.set_timeout(timeout)
-            prefix = f"generation {generation.number}"
-            for key in store.list_keys() if generation.rank == 0 else ():
-                if not key.startswith(f"{prefix}/"):
-                    store.delete_key(key)
-            return dist.PrefixStore(prefix, store)
+            return store
         if generation.size == 1:
             return dist.HashStore()
         shared, _, _ = next(dist.rendezvous("env://", timeout=timeout))

@@ -29,7 +29,7 @@ def pollers() -> set[int]:
 
 def _connections(descriptors: Iterable[int]) -> Iterator[tuple[socket.socket, int]]:
     """Those that are TCP connections, with the peer's port. Working on a duplicate leaves the owner's number alone."""
-    for descriptor in descriptors:
+    for descriptor in set(descriptors) & set(_descriptors("socket:")):  # fromfd leaks its duplicate of anything else.
         with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM) as duplicate:
             peer = duplicate.getpeername()
             if isinstance(peer, tuple):

@@ -4,16 +4,18 @@ import json
 import math
 import os
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from oarlock_workers.adapters import AdapterError, Catalog, Lineage
+from oarlock_workers.adapters import AdapterError, Catalog, Fenced, Lineage
 from oarlock_workers.adapters.records import check_name
-from oarlock_workers.agent.protocol import Notice
 from oarlock_workers.models import split_hub_uri
 from oarlock_workers.storage import Location, StorageError
 from oarlock_workers.training.errors import Interrupted, TrainingError
@@ -33,6 +35,9 @@ class Outputs:
         publish = json.loads(os.environ.get("OARLOCK_PUBLISH") or "{}")
         self._adapter: str = publish.get("adapter", "")
         self._every: int | None = publish.get("everySteps")
+        self._publisher = ThreadPoolExecutor(1, thread_name_prefix="oarlock-publisher")
+        self._pending: Future[None] | None = None
+        self._fenced_for: int | None = None
         try:
             self._export = Location.from_env("EXPORT")
             if self._export:
@@ -59,38 +64,51 @@ class Outputs:
             raise AdapterError(f"the model is {self._hub_name}, but the catalog is for {info.base_model}")
 
     def after_step(self, run: Run, model: Any, loss: float) -> None:
-        """Training goes on whatever becomes of this: a later step publishes again."""
+        """Storage is reached from another thread, and training goes on if it fails: a later step publishes again."""
+        if self._catalog is None:
+            return
+        if self._pending and self._pending.done():
+            pending, self._pending = self._pending, None
+            pending.result()
+        if run.rank == 0 and run.origin != "start" and self._fenced_for != run.generation.number:
+            self._fenced_for = run.generation.number
+            self._publisher.submit(self._try, partial(self._catalog.fence, self._adapter, _lineage(run, loss)))
         if not self._every or run.step % self._every or (weights := _gather(model, run)) is None:
             return
-        if not self._is_member():
-            self._member.warn("NotPublished", f"step {run.step}: the operator did not confirm this worker")
+        if self._pending:
+            self._member.warn("NotPublished", f"step {run.step}: the revision before it is still being published")
             return
-        with tempfile.TemporaryDirectory() as folder:
-            self._save(model, None, weights, Path(folder))
-            try:
-                self._publish(Path(folder), run, loss)
-            except StorageError as error:
-                self._member.warn("NotPublished", f"step {run.step}: {error}")
+        folder = tempfile.TemporaryDirectory()
+        self._save(model, None, weights, Path(folder.name))
+        self._pending = self._publisher.submit(
+            self._try, partial(self._publish, Path(folder.name), _lineage(run, loss))
+        )
+        self._pending.add_done_callback(lambda _: folder.cleanup())
 
     def finish(self, run: Run, model: Any, tokenizer: Any, loss: float) -> None:
         if (weights := _gather(model, run)) is None:
             return
         with tempfile.TemporaryDirectory() as folder:
             self._save(model, tokenizer, weights, Path(folder))
-            while not self._is_member():
-                self._member.warn("NotPublished", "waiting for the operator to confirm this worker")
-            if self._export:
-                _upload(Path(folder), self._export)
-            self._publish(Path(folder), run, loss)
+            try:
+                if self._export:
+                    if not self._is_member():
+                        raise Fenced("this worker is no longer part of the job")
+                    _upload(Path(folder), self._export)
+                self._publisher.submit(self._publish, Path(folder), _lineage(run, loss)).result()
+            except Fenced as error:
+                raise Interrupted(str(error)) from None
+
+    def _try(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except (StorageError, Fenced) as error:
+            self._member.warn("NotPublished", str(error))
 
     def _is_member(self) -> bool:
-        """False while the operator doesn't answer. A worker that it has fenced out goes no further."""
-        if (link := self._member.link) is None:
-            return True
-        answer = link.is_current(_CONFIRM_SECONDS)
-        if answer is False or link.notice is Notice.ABORT:
-            raise Interrupted("this worker's generation has ended")
-        return answer is True
+        """While the operator is down the job keeps publishing, and the catalog's own fence stops old generations."""
+        link = self._member.link
+        return link is None or link.is_current(_CONFIRM_SECONDS) is not False
 
     def _save(self, model: Any, tokenizer: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
         if self._is_adapter:
@@ -102,24 +120,31 @@ class Outputs:
             model.save_pretrained(folder, state_dict=weights)
             tokenizer.save_pretrained(folder)
 
-    def _publish(self, folder: Path, run: Run, loss: float) -> None:
+    def _publish(self, folder: Path, lineage: Lineage) -> None:
         if self._catalog is None:
             return
-        lineage = Lineage(
-            job=os.environ.get("OARLOCK_JOB"),
-            job_uid=os.environ.get("OARLOCK_JOB_UID"),
-            generation=run.generation.number,
-            step=run.step,
-            loss=None if math.isnan(loss) else loss,
-        )
         try:
             base_model = self._hub_name or self._catalog.info().base_model
-            revision = self._catalog.publish(self._adapter, folder, lineage, base_model=base_model).revision
+            entry = self._catalog.publish(
+                self._adapter, folder, lineage, base_model=base_model, allowed=self._is_member
+            )
+        except Fenced:
+            raise
         except AdapterError as error:
             raise TrainingError("PublishRefused", str(error)) from None
-        print(f"published {self._adapter}@{revision} at step {run.step}", flush=True)
-        if self._member.link:
-            self._member.link.published(revision, run.step)
+        print(f"published {self._adapter}@{entry.revision} at step {lineage.step}", flush=True)
+        if self._member.link and entry.revision and lineage.step:
+            self._member.link.published(entry.revision, lineage.step)
+
+
+def _lineage(run: Run, loss: float) -> Lineage:
+    return Lineage(
+        job=os.environ.get("OARLOCK_JOB"),
+        job_uid=os.environ.get("OARLOCK_JOB_UID"),
+        generation=run.generation.number,
+        step=run.step,
+        loss=None if math.isnan(loss) else loss,
+    )
 
 
 def _gather(model: Any, run: Run) -> dict[str, torch.Tensor] | None:
