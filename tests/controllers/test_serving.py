@@ -222,6 +222,15 @@ def test_a_drain_waits_for_the_only_engines_successor(operator, namespace):
     assert [name_of(pod) for pod in serving.bound(1)] == [name_of(new)]
 
 
+def test_an_engine_that_tolerates_a_cordon_is_not_moved_round_and_round(operator, namespace):
+    namespace.add_node("a")
+    serving = Serving(namespace, decode={"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}})
+    (first,) = serving.run_to_completion()
+    namespace.patch("Node", "a", {"spec": {"unschedulable": True}})
+    serving.change(decode=pool(2))
+    assert name_of(first) in map(name_of, serving.run_to_completion())
+
+
 def test_a_replica_of_several_nodes_is_placed_and_restarted_as_one(operator, namespace):
     for node in "ab":
         namespace.add_node(node, gpus=4)

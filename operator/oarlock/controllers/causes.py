@@ -14,6 +14,9 @@ async def cause_of(pods: Pods, pod: Pod) -> Problem | None:
             where = f"container {container.name} of pod {pod.name}"
             return Problem("ContainerFailed", f"{where} exited with {ended.code}: {why}")
     problem = await pods.diagnose(pod)
+    # Probes fail while a pod starts, and for a moment the API server may not know that the pod is on its node.
+    if problem and (problem.reason == "Unhealthy" or "no relationship found" in problem.message):
+        return None
     if problem and problem.reason in ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"):
         return Problem("ImageUnavailable", problem.message)
     return problem

@@ -36,7 +36,7 @@ class ModelCache:
                 self._trim()
                 (entry / "compiled").mkdir(parents=True, exist_ok=True)
                 folder = fetch_model(uri, entry / "files")
-                os.sync()  # Or a power cut could leave the link, and empty files.
+                _flush(folder)
                 (entry / "model").unlink(missing_ok=True)
                 (entry / "model").symlink_to(folder.resolve().relative_to(entry.resolve()))
             os.utime(entry)
@@ -78,6 +78,13 @@ def _locked(path: Path, how: int) -> Iterator[None]:
     with path.open("a+") as file:
         fcntl.flock(file, how)
         yield
+
+
+def _flush(folder: Path) -> None:
+    """Or a power cut could leave the link, and empty files."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _size_of(folder: Path) -> int:

@@ -139,7 +139,8 @@ def termination() -> asyncio.Event:
 
 
 def prepare_process() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("oarlock_workers").setLevel(logging.INFO)  # Libraries would log signed download addresses.
     # Each request takes two sockets, and container runtimes start with a soft limit of 1,024.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

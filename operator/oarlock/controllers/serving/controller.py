@@ -14,7 +14,7 @@ from oarlock.controllers.serving import front, names
 from oarlock.controllers.serving.conditions import COMPLETE, Observation
 from oarlock.controllers.serving.engines import Engines, pool_bounds
 from oarlock.controllers.serving.pinning import pinned_model
-from oarlock.controllers.serving.replicas import is_draining, pod_groups
+from oarlock.controllers.serving.replicas import drain_taints, pod_groups
 from oarlock.controllers.serving.revisions import Revision
 from oarlock.kube.client import ApiError
 from oarlock.kube.kinds import CONTROLLER_REVISION, DEPLOYMENT, DISRUPTION_BUDGET, NETWORK_POLICY, SECRET, SERVICE, Json
@@ -92,7 +92,7 @@ class ServingController(Controller[ServingDeployment]):
         return Revision.of(deployment, model, catalog, self.context.settings.images), problem
 
     def _node_changed(self, before: Json | None, after: Json | None) -> None:
-        if before and after and is_draining(before) != is_draining(after):
+        if before and after and drain_taints(before) != drain_taints(after):
             for pod in self.context.pods.cache:
                 if pod.node == after["metadata"]["name"] and names.VLLM_LABEL in pod.labels:
                     self.context.queue.add(pod.labels.get(OWNER_LABEL, ""))

@@ -48,16 +48,24 @@ class PodGroup:
 
     def as_replica(self, context: Context) -> Replica:
         nodes = [pod.node for pod in self.pods if pod.node]
-        cordoned = any(is_draining(context.nodes.get("", node)) for node in nodes)
+        cordoned = any(_must_leave(pod, context.nodes.get("", pod.node)) for pod in self.pods if pod.node)
         leader = self.pods[0]
         return Replica(
             leader.name, self.slot, leader.labels[GANG_LABEL], len(nodes) == self.nodes, self.ready, cordoned
         )
 
 
-def is_draining(node: Json | None) -> bool:
+def drain_taints(node: Json | None) -> set[str]:
     spec = node["spec"] if node else {}
-    return bool(spec.get("unschedulable")) or any(taint["key"] in _DRAIN_TAINTS for taint in spec.get("taints", ()))
+    cordon = {"node.kubernetes.io/unschedulable"} if spec.get("unschedulable") else set()
+    return cordon | {taint["key"] for taint in spec.get("taints", ()) if taint["key"] in _DRAIN_TAINTS}
+
+
+def _must_leave(pod: Pod, node: Json | None) -> bool:
+    """Not if it tolerates the taints: its successor could land on the same node, and so on for ever."""
+    tolerations = pod.demand.spec.get("tolerations", ())
+    tolerated = {each.get("key", "") for each in tolerations if each.get("effect", "") in ("", "NoSchedule")}
+    return "" not in tolerated and bool(drain_taints(node) - tolerated)
 
 
 def pod_groups(context: Context, deployment: ServingDeployment) -> list[PodGroup]:

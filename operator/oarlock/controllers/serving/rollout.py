@@ -84,7 +84,7 @@ def plan(replicas: Sequence[Replica], goal: Goal) -> Plan:
     }
 
     counted = Counter(each.slot.pool for each in kept if each.ready and (works or not rolling))
-    spare = [each for each in replicas if each not in kept and each.ready]
+    spare = [each for each in _without(replicas, kept) if each.ready]
     staying = _still_needed(spare, goal.revision, {pool: floor[pool] - counted[pool] for pool in floor})
     start = _Starts(replicas)
     if goal.stable and goal.stable != goal.revision and not works:
@@ -110,7 +110,12 @@ def plan(replicas: Sequence[Replica], goal: Goal) -> Plan:
             surge = max(bounds.surge, any(each.cordoned and each.slot.pool == pool for each in staying))
             for _ in range(min(bounds.size - have[pool], bounds.size + surge - present[pool]) - (pool in first)):
                 start.alone(goal.revision, pool)
-    return Plan(start.slots, [each for each in replicas if each not in kept and each not in staying], works)
+    return Plan(start.slots, _without(replicas, kept + staying), works)
+
+
+def _without(replicas: Sequence[Replica], others: Sequence[Replica]) -> list[Replica]:
+    ids = {each.id for each in others}
+    return [each for each in replicas if each.id not in ids]
 
 
 def _best(replicas: Sequence[Replica], revision: str, sizes: Mapping[str, int]) -> list[Replica]:
@@ -137,18 +142,18 @@ class _Starts:
     def __init__(self, replicas: Sequence[Replica]) -> None:
         self.slots: dict[Slot, str] = {}
         self._taken = {each.slot for each in replicas}
+        self._free: dict[tuple[str, str], Iterator[Slot]] = {}
         self._gangs = {each.gang for each in replicas}
 
     def alone(self, revision: str, pool: str) -> None:
         self.together(revision, [pool], None)
 
     def together(self, revision: str, pools: list[str], gang: str | None) -> None:
-        slots = [next(self._free_slots(revision, pool)) for pool in pools]
+        slots = [next(self._free.setdefault((revision, pool), self._free_slots(revision, pool))) for pool in pools]
         if gang is None:
             gang = "-".join([revision, *(f"{slot.pool}{slot.number}" for slot in slots)])
             while gang in self._gangs:
                 gang += "x"
-        self._taken.update(slots)
         self.slots |= dict.fromkeys(slots, gang)
 
     def _free_slots(self, revision: str, pool: str) -> Iterator[Slot]:
