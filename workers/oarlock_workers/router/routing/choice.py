@@ -9,8 +9,8 @@ from typing import NamedTuple
 from oarlock_workers.router.routing.affinity import adapter_cost, slot_wait
 from oarlock_workers.router.routing.replica import Demand, Replica, Work
 
-_WORK_WEIGHT = 2
-"""Computing a prompt delays its own request, and the next one as well."""
+_STALL_WEIGHT = 0.25
+"""Computing a prompt delays the next request as much as its own, and stalls each answer, which is felt less."""
 _TOKENS_WEIGHED = 32
 """Clients feel the wait for an answer's first sentence most."""
 _SHUNNED_SECONDS = 5
@@ -109,7 +109,8 @@ def _admitting(replica: Replica, demand: Demand, now: float, plan: Plan) -> tupl
 def _computing(replica: Replica, demand: Demand, now: float, plan: Plan, admission: tuple[float, float]) -> _Offer:
     seconds, fixed = replica.prefill(demand)[1], replica.speeds.prefill.fixed
     backlog = replica.backlog(now) + plan.seconds.get(replica, 0)
-    cost = admission[0] + backlog + replica.overdue(now) + (fixed + _WORK_WEIGHT * seconds) * replica.pace(now)
+    cost = admission[0] + backlog + replica.overdue(now) + (fixed + seconds) * replica.pace(now)
+    cost += seconds * (1 + _STALL_WEIGHT * replica.requests)
     # An engine needs its next prompt a little early, to tokenize it and to fill its batch.
     wait = max(backlog - 2 * max(fixed, replica.step_seconds()), admission[1])
     return _Offer(cost, replica.last_chosen, replica, seconds, wait)
