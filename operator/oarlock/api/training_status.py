@@ -1,11 +1,14 @@
 """A TrainingJob's status. It is also all that the coordinator keeps: a new operator goes on from it."""
 
+import re
 from datetime import datetime
 from typing import Literal
 
 from oarlock.api.base import Model, Service, Status
 
 Cause = Literal["User", "Infrastructure", "Preemption"]
+
+_NAMES_ERROR = re.compile(r"(Error|Exception)\b")
 
 
 class Membership(Model):
@@ -49,10 +52,13 @@ class Failure(Model):
         who = f"Rank {self.rank}" if self.rank is not None else "A worker" if self.pod else "The job"
         where = f" (pod {self.pod} on node {self.node})" if self.pod else ""
         code = f" with exit code {self.exit_code}" if self.exit_code else ""
-        return f"{who}{where} failed{code}: {self.last_line() or self.reason}"
+        what = "had to go" if self.cause == "Preemption" else f"failed{code}"
+        return f"{who}{where} {what}: {self.gist() or self.reason}"
 
-    def last_line(self) -> str:
-        return self.message.rpartition("\n")[2][:500]
+    def gist(self) -> str:
+        """The last line that names an error, since warnings at exit often follow it."""
+        lines = self.message.splitlines() or [""]
+        return next((line for line in reversed(lines) if _NAMES_ERROR.search(line)), lines[-1])[:500]
 
 
 class Restarts(Model):

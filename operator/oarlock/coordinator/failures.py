@@ -71,7 +71,7 @@ class FailureLedger:
             self.streak += 1
         if failure.reason in _DOUBTFUL and self.streak > FREE_IN_A_ROW:
             failure = failure.model_copy(update={"cause": "User"})
-        older = [each.model_copy(update={"message": each.last_line()}) for each in self.history[: HISTORY - 1]]
+        older = [each.model_copy(update={"message": each.gist()}) for each in self.history[: HISTORY - 1]]
         self.history = [failure, *older]
         if fatal:
             return Outcome(False, failure.reason, failure.message)

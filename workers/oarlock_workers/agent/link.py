@@ -33,6 +33,7 @@ class Link:
         self._on_abort = on_abort
         self._generations: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         self._step = 0
+        self._just_joined = False
         self._loss: float | None = None
         self._totals = (0, 0.0, 0.0, 0)  # steps, seconds, busy seconds, samples
         self._answers: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -59,6 +60,7 @@ class Link:
         keep stepping until a newcomer calls this, so it should warm up first.
         """
         self.phase = Phase.START
+        self._just_joined = True
         self._report()
         self._send("join", store_port=store_port)
         return self._generations.get()
@@ -100,7 +102,8 @@ class Link:
         self._step = step
         if loss is not None:
             self._loss = loss if math.isfinite(loss) else None
-        if steps == 0:
+        if self._just_joined:
+            self._just_joined = False
             self._report()
 
     def close(self) -> None:

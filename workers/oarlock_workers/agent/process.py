@@ -78,7 +78,7 @@ class _Output:
                 lines = (unfinished + chunk).splitlines(keepends=True)
                 whole = not chunk or chunk.endswith((b"\n", b"\r")) or len(lines[-1]) >= _LINE_BYTES
                 unfinished = b"" if whole else lines.pop()
-                self.tail.extend(lines)
+                self.tail.extend(line for line in lines if b"frame #" not in line)  # torch's C++ stacks bury the error
                 with _writing, contextlib.suppress(OSError, ValueError):
                     target.write(b"".join(prefix + line for line in lines))
                     target.flush()

@@ -22,7 +22,8 @@ Message = dict[str, Any]
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|Dist(Network|Store)Error|nccl(Remote|System)Error|communicator was aborted|"
-    r"remote process exited|Watchdog caught collective operation timeout|gloo/transport|connectFullMesh failed"
+    r"remote process exited|Watchdog caught collective operation timeout|gloo/transport|connectFullMesh failed|"
+    r"(ActorDied|ActorUnavailable|NodeDied)Error"
 )
 
 

@@ -18,6 +18,7 @@ ray.init(logging_level="error", log_to_driver=False)
 while sum(node["Alive"] for node in ray.nodes()) < int(os.environ["OARLOCK_WORKERS"]):
     time.sleep(0.2)
 """
+_NODE_LOST = 128 + signal.SIGKILL  # so that it isn't taken for the script's failure
 _TORCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_", "LOCAL_", "GROUP_", "ROLE_", "NODE_RANK", "TORCHELASTIC_", "PET_")
 
 
@@ -38,7 +39,8 @@ def main() -> None:
     start.append(f"--node-ip-address={_own_address(host, port)}")
     if not head:
         _await_port(host, port)
-        os.execve(start[0], [*start, f"--address={address}"], environment)
+        subprocess.run([*start, f"--address={address}"], env=environment)
+        sys.exit(_NODE_LOST)
     node = subprocess.Popen([*start, "--head", f"--port={port}", "--include-dashboard=false"], env=environment)
     _await_port(host, port, node)
     # The script shares this process's group, so it gets SIGTERM too, and may need time to act on it.
@@ -68,5 +70,5 @@ def _await_port(host: str, port: int, node: subprocess.Popen[bytes] | None = Non
 def _run_beside(node: subprocess.Popen[bytes], child: subprocess.Popen[bytes]) -> int:
     while node.poll() in (None, 0) and child.poll() is None:
         time.sleep(0.2)
-    code = child.returncode if child.returncode is not None else node.returncode
+    code = _NODE_LOST if child.returncode is None else child.returncode
     return code if code >= 0 else 128 - code
