@@ -15,6 +15,8 @@ demo: .venv/.cli
 	$(BIN)/oarlock demo $(ARGS)
 
 # Two runs, so that the controller tests' control plane is gone before the cluster with nodes starts.
+# The tests freeze nodes and look inside their network, which takes the namespaces driver.
+test: export OARLOCK_CLUSTER_DRIVER = namespaces
 test: setup
 	@$(MAKE) lint
 	$(BIN)/pytest tests $(ARGS)

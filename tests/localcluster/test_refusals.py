@@ -50,11 +50,18 @@ def test_a_folder_with_other_files_is_neither_used_nor_removed(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["thesis.txt"]
 
 
+def test_a_cluster_that_is_still_starting_is_not_taken_for_a_leftover(tmp_path):
+    first = State(tmp_path, "first", nodes=0, gpus=0)
+    with first.claimed(), pytest.raises(ClusterError, match="already running"):
+        localcluster.start("first", folder=tmp_path, nodes=0)
+    assert State.load(tmp_path) == first
+
+
 @pytest.mark.parametrize("differs", ["start time", "boot"])
 def test_down_spares_a_process_that_has_only_the_recorded_id(tmp_path, differs):
     state = State(tmp_path / "state", "old", nodes=0, gpus=0)
-    state.claim()
-    state.control.folder.mkdir()
+    with state.claimed():
+        state.control.folder.mkdir()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
         boot, stat = BOOT_ID.read_text().strip(), Path(f"/proc/{bystander.pid}/stat").read_text().split()
         record = state.control.folder / "process"

@@ -16,7 +16,6 @@ from oarlock.localcluster.commands import ClusterError, step
 
 # Repositories often hold the same weights in other formats too.
 WANTED = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-NOT_WANTED = ["*/*"]
 
 
 def download(model: str) -> Path:
@@ -25,7 +24,7 @@ def download(model: str) -> Path:
 
     try:
         with step(f"Fetching {model}"):
-            return Path(snapshot_download(model, allow_patterns=WANTED, ignore_patterns=NOT_WANTED))
+            return Path(snapshot_download(model, allow_patterns=WANTED))
     except Exception as error:  # the library's errors share no base class
         raise ClusterError(f"could not fetch the model {model!r} from Hugging Face: {error}") from None
 

@@ -40,16 +40,17 @@ def start(
         state = State(folder, name, nodes, gpus, kind=str(kind.program()))
     else:
         state = State(folder, name, nodes, gpus, _node_cgroup_parents(folder) if nodes else [])
-    if find(name, folder=folder):
-        raise ClusterError(f"the cluster {name!r} is already running; `oarlock cluster down --name {name}` removes it")
-    down(name, folder=folder)  # what a reboot left
-    state.claim()
-    cluster = _driver(state)(state, Guard(state))
-    try:
-        cluster.start(flags or Flags())
-    except BaseException:
-        cluster.down()
-        raise
+    if earlier := State.load(folder):
+        if earlier.starting or find(name, folder=folder):
+            raise ClusterError(f"the cluster {name!r} is already running: `oarlock cluster down` removes it")
+        earlier.remove()  # what a reboot left
+    with state.claimed():
+        cluster = _driver(state)(state, Guard(state))
+        try:
+            cluster.start(flags or Flags())
+        except BaseException:
+            cluster.down()
+            raise
     return cluster
 
 

@@ -1,16 +1,19 @@
 """A cluster's folder, which records enough to remove the cluster from any other process, at any stage."""
 
+import fcntl
 import json
 import os
 import secrets
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from oarlock.localcluster import cgroups
-from oarlock.localcluster.cache import digest, locked
+from oarlock.localcluster.cache import locked
 from oarlock.localcluster.commands import ClusterError, run
 from oarlock.localcluster.sandbox import Sandbox
 
@@ -40,15 +43,32 @@ class State:
             raise ClusterError(f"{folder / RECORD} was not written by this version of Oarlock")
         return State(folder, **record)
 
-    def claim(self) -> None:
-        """Take the folder, which `remove` will delete: so it must hold nothing of anyone else's."""
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Take the folder, and count as `starting` within the block.
+
+        `remove` will delete the folder, so it must hold nothing of anyone else's.
+        """
         record = {key: value for key, value in asdict(self).items() if key != "folder"}
-        with locked(f"state-{digest(self.folder)}"):
-            if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
-                raise ClusterError(f"{self.folder} is in use: a cluster needs a new or empty folder")
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.folder.chmod(0o700)
-            (self.folder / RECORD).write_text(json.dumps({"format": FORMAT, **record}))
+        with ExitStack() as held:
+            with locked("clusters"):
+                if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
+                    raise ClusterError(f"{self.folder} is in use: a cluster needs a new or empty folder")
+                self.folder.mkdir(parents=True, exist_ok=True)
+                self.folder.chmod(0o700)
+                file = held.enter_context((self.folder / RECORD).open("w"))
+                fcntl.flock(file, fcntl.LOCK_EX)
+                print(json.dumps({"format": FORMAT, **record}), file=file, flush=True)
+            yield
+
+    @property
+    def starting(self) -> bool:
+        with (self.folder / RECORD).open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
     @property
     def unique_name(self) -> str:
@@ -70,7 +90,7 @@ class State:
         return [Path(parent, f"oarlock-{self.id}-{node}") for parent in self.cgroup_parents]
 
     def remove(self) -> None:
-        with locked(f"state-{digest(self.folder)}"):
+        with locked("clusters"):
             if (current := State.load(self.folder)) is None or current.id != self.id:
                 return
             if self.kind:
