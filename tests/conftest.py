@@ -49,7 +49,7 @@ def namespace(kube):
 @pytest.fixture(scope="session")
 def _operator(kube, chart_settings, tmp_path_factory):
     eager = {"minimumRunSeconds": 0, "resizeCooldownSeconds": 0}
-    settings = chart_settings | {"scheduler": chart_settings["scheduler"] | eager}
+    settings = chart_settings | {"scheduler": chart_settings["scheduler"] | eager, "autoscalerIntervalSeconds": 0.2}
     operator = Operator(kube, settings, tmp_path_factory.mktemp("operator")).start()
     yield operator
     operator.stop()

@@ -18,7 +18,7 @@ from oarlock.autoscaler.model import DECODE, INTERVAL, PREFILL, Goal, Snapshot
 from oarlock.autoscaler.sizing import Misses, fewest, within_budget
 from oarlock.autoscaler.traffic import Load, Mix, Traffic
 
-ALLOWED_MISSES = 0.005
+ALLOWED_MISSES = 0.01
 """The share of requests that a pool may be expected to serve too slowly."""
 _RELUCTANCE = 2.0
 """A removal must leave misses this many times below what is allowed, so that noise doesn't undo it."""
@@ -75,7 +75,8 @@ class Autoscaler:
         load = self._traffic.load(now, start_up + INTERVAL)
         if load is None or (costs := self._fitted_costs()) is None:
             return self._hold(now, awake, goal, Reason.LEARNING if awake == current else Reason.WAKING)
-        return self._size(snapshot, goal, current, load, costs, may_shrink=not reading.failed)
+        may_shrink = not reading.failed and (self._traffic.settled or goal.scale_down_after is not None)
+        return self._size(snapshot, goal, current, load, costs, may_shrink)
 
     def _fitted_costs(self) -> Costs | None:
         self._steps += 1

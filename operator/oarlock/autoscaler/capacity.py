@@ -80,10 +80,12 @@ class Learner:
         capacity = self.capacity
         capacity.start_ups = [*capacity.start_ups, *start_ups][-_START_UPS_KEPT:]
         unspent, full = {}, {}
+        # Routers may give a prefill pool nothing, as they do while prompts are short.
+        unused = not capacity.prefill.weight and not any(each.done.finished for each in work if each.pool == PREFILL)
+        computes_all = not split or unused
         for each in work:
             warm = each.before.counters.busy_seconds >= WARM_UP_SECONDS
-            # Routers may give a prefill pool nothing, as they do while prompts are short.
-            if each.pool == PREFILL or not split or capacity.prefill.weight < WARM_UP_SECONDS:
+            if each.pool == PREFILL or computes_all:
                 unspent[each.engine] = self._learn_prefill(each, warm)
             if each.pool == DECODE:
                 full[each.engine] = self._learn_room(each)
@@ -105,8 +107,8 @@ class Learner:
         seconds = min(done.finished_prefill_seconds, busy) if known else 0
         if warm and seconds > 0:
             count, tokens, squares = done.finished, done.finished_prompt_tokens, done.finished_prompt_squares
-            if not fit.weight:  # Until lengths have varied, take twice the prompt to cost twice the time.
-                fit.add((count, 2 * tokens, 0), 2 * seconds, _GUESS_WEIGHT * seconds)
+            if not fit.weight:  # Until lengths have varied, take time to be in proportion to length.
+                fit.add((count, 8 * tokens, 64 * squares), 8 * seconds, _GUESS_WEIGHT * seconds)
             fit.add((count, tokens, squares), seconds, seconds)
         if not work.after.running:
             return 0

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from oarlock.autoscaler.capacity import Costs
 from oarlock.autoscaler.traffic import Load
+from oarlock_workers.router.routing.balancer import MAX_WAIT_SECONDS, YIELDING
 
 _OUTLOOKS = ((-1, 0.3085), (0, 0.383), (1, 0.224), (1.75, 0.0677), (2.5, 0.0148), (3.25, 0.002))
 """Deviations from the forecast, with their chances."""
@@ -70,8 +71,8 @@ class Predictor:
             drift, noise = work - replicas, variance * factor
             width, end = sqrt(noise * horizon), backlog + drift * horizon
             queued = _chance_to_queue(replicas, work, load.burstiness)
-            for share, patience in self._patience:
-                limit = patience * replicas
+            for share, patience, passing in self._patience:
+                limit = max(patience * replicas - passing * work, 0)
                 late = _above((limit - end) / width)
                 if (reflected := _above((limit + end) / width)) > 0:
                     late += queued * exp(min(2 * drift * limit / noise, 700)) * reflected
@@ -126,12 +127,21 @@ def _quantile(times: list[tuple[float, float]], share: float) -> float:
     return times[-1][1]
 
 
-def _patience(times: list[tuple[float, float]], allowed: float) -> list[tuple[float, float]]:
-    """Shares of the requests, with how long they can wait, but for those that no replica could serve in time."""
+def _patience(times: list[tuple[float, float]], allowed: float) -> list[tuple[float, float, float]]:
+    """Shares of the requests, how long they can wait, and how many seconds of arriving work pass them in the router.
+
+    Prompts that no replica could finish in time are left out.
+    """
+    groups, total = [], sum(share * seconds for share, seconds in times) or 1
+    for share, seconds in times:
+        if allowed / 8 < seconds < allowed:
+            patience = min(allowed - seconds, MAX_WAIT_SECONDS)
+            shorter = (each * own * min(YIELDING * (seconds - own), patience) for each, own in times if own < seconds)
+            groups.append((share, patience, sum(shorter) / total))
     short = [(share, seconds) for share, seconds in times if seconds <= allowed / 8]
-    groups = [(share, allowed - seconds) for share, seconds in times if allowed / 8 < seconds < allowed]
     if together := sum(share for share, _ in short):
-        groups.append((together, allowed - sum(share * seconds for share, seconds in short) / together))
+        own = sum(share * seconds for share, seconds in short) / together
+        groups.append((together, min(allowed - own, MAX_WAIT_SECONDS), 0))
     return groups
 
 

@@ -15,6 +15,7 @@ _BELIEFS = ((0.02, 0.0), (0.06, 0.0), (0.15, 0.0), (0.3, 0.0), (0.6, 0.0), (0.02
 """By what share the level, and the level's change in a period, wander in a period."""
 _SWITCH_SECONDS = 1800.0
 """How long a belief tends to stay right."""
+_SETTLING_SECONDS = 300.0
 _NOISE_SAMPLES = 300
 _BLOCK = 4
 """Clients that send in step make single samples noisier than their sum. Queues feel the sum."""
@@ -93,12 +94,17 @@ class Tracker:
         ]
         self._runs = {1: _Run(), -1: _Run()}
         self._jitter, self.dispersion = _Dispersion(1, dispersion), _Dispersion(_BLOCK, dispersion)
-        self._size = 1.0
+        self._size, self._age = 1.0, 0.0
         self.started = False
         self.level = 0.0
 
+    @property
+    def settled(self) -> bool:
+        return self._age >= _SETTLING_SECONDS
+
     def observe(self, total: float, seconds: float, size: float = 1) -> None:
         value, self._size = total / seconds, max(size, 1)
+        self._age += seconds
         if not self.started:
             self._restart(value, seconds)
             return
@@ -127,7 +133,10 @@ class Tracker:
             mean += each.trust * level
             square += each.trust * (level * level + variance)
         highest = max(mean, self.level)
-        return Forecast(highest, sqrt(max(square - mean * mean, 0)) / self._scale(highest))
+        spread = sqrt(max(square - mean * mean, 0)) / self._scale(highest)
+        # Having only just begun to look, as after a restart, is no reason to add replicas.
+        young = max(1 - self._age / _SETTLING_SECONDS, 0)
+        return Forecast(highest * (1 - young**4 * min(spread, 0.3)), spread * (1 - young))
 
     def _scale(self, level: float) -> float:
         return max(level, _FLOOR * self._size)

@@ -78,6 +78,11 @@ class Traffic:
         self.mix, self.daily = mix, daily
         self._requests, self._prompts, self._outputs = Tracker(1), Tracker(2), Tracker(1)
 
+    @property
+    def settled(self) -> bool:
+        """Whether it has watched for long enough to tell noise from change."""
+        return self._requests.settled
+
     def observe(self, now: float, reading: Reading) -> None:
         mix = self.mix
         if reading.offered:
@@ -97,18 +102,21 @@ class Traffic:
         mix.prompts = [old * kept + new for old, new in zip(mix.prompts, offered.prompts, strict=True)]
         self._requests.observe(requests, offered.seconds)
         self._prompts.observe(offered.prompt_tokens, offered.seconds, mix.offered.value)
-        if mix.output.count:  # An answer's length is known only at its end, so the latest ones stand in.
+        # An answer's length is known only at its end, so the latest ones stand in. The first to end are the short ones.
+        if mix.computed.count > 3 * _LATEST_ANSWERS:
             self._outputs.observe(requests * mix.output.value, offered.seconds, mix.output.value)
         self.daily.record(now, requests, offered.seconds)
 
     def load(self, now: float, ahead: float) -> Load | None:
         """None until a request has been answered."""
         mix = self.mix
-        if not (self._outputs.started and mix.offered.value and mix.computed.count):
+        if not (self._requests.started and mix.offered.value and mix.computed.count and mix.output.count):
             return None
         requests, usual = self._requests.forecast(ahead), self.daily.expected(now + ahead)
         rate = max(requests.mean, usual, _LEAST_RATE)
         prompts, outputs = self._prompts.forecast(ahead), self._outputs.forecast(ahead)
+        if not self._outputs.settled:
+            outputs = Forecast(requests.mean * mix.output.value, requests.spread)
         if rate > requests.mean:
             prompts = prompts._replace(mean=max(prompts.mean, rate * mix.offered.value))
             outputs = outputs._replace(mean=max(outputs.mean, rate * mix.output.value))

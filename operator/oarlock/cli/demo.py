@@ -10,14 +10,15 @@ import click
 
 from oarlock import localcluster
 from oarlock.cli.cluster import name_option
-from oarlock.demo import first_act
+from oarlock.demo import first_act, second_act
 from oarlock.demo.first_act import ADAPTER, DEPLOYMENT, JOB, MODEL, QUESTION
 from oarlock.demo.stage import Stage, ask
 
 
 @click.command()
 @name_option
-def demo(name: str) -> None:
+@click.option("--one-pool", is_flag=True, help="Then show training and serving trading a GPU as the load changes.")
+def demo(name: str, one_pool: bool) -> None:
     """Start a local cluster, fine-tune a small model on two nodes, serve the adapter, and ask it a question.
 
     The cluster stays up, for you to go on with kubectl and curl. `oarlock cluster down` removes it.
@@ -29,6 +30,9 @@ def demo(name: str) -> None:
         click.secho(f"\nTraining an adapter for {MODEL} on two nodes, while vLLM starts", bold=True)
         first_act.train_and_serve(stage)
         _ask_both(stage)
+        if one_pool:
+            click.secho("\nOne pool: training gives way to serving, and grows back", bold=True)
+            second_act.trade_gpus(stage)
     except localcluster.ClusterError as error:
         left = f"\nThe cluster is still up; `{down}` removes it." if localcluster.find(name) else ""
         raise click.ClickException(f"{error}{left}") from None

@@ -129,5 +129,7 @@ class Engine(Replica):
             self._prompt_squares,
             self._output_tokens,
         )
-        running = len(self.batch) + (self.free_at > now)
-        return EngineSample(counters, running, 0, self._batch_tokens, self.kv_tokens)
+        # The router sends a few requests more than an engine has seats for, and those wait in the engine.
+        full = self.requests >= self.timing.max_sequences
+        running = self.requests if full else len(self.batch) + (self.free_at > now)
+        return EngineSample(counters, running, int(full), self._batch_tokens, self.kv_tokens)

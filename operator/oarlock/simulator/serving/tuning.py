@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from oarlock.autoscaler.model import DECODE, PREFILL
 from oarlock.simulator.serving.fleet import Fleet, Scenario
 from oarlock.simulator.serving.policies import BASELINES, Utilisation, concurrency
@@ -66,7 +68,11 @@ def _candidates(first: dict[str, float], hours: Mapping[str, float], tried: list
 
 
 def _aim(tried: list[Tuned], pool: str, hours: float) -> float:
-    points = [(math.log(each.generosity[pool]), math.log(each.outcome.gpu_hours(pool) or 1e-9)) for each in tried]
+    # A run in which prefill collapsed says nothing of decode, which got few of the requests.
+    served = [each for each in tried if pool == PREFILL or np.isfinite(each.outcome.first_token).mean() > 0.98]
+    points = [
+        (math.log(each.generosity[pool]), math.log(each.outcome.gpu_hours(pool) or 1e-9)) for each in served or tried
+    ]
     wanted = math.log(hours)
     above = min((point for point in points if point[1] > wanted), default=None)
     below = max((point for point in points if point[1] <= wanted and (not above or point < above)), default=None)
@@ -76,7 +82,7 @@ def _aim(tried: list[Tuned], pool: str, hours: float) -> float:
     edge = above or max(points)
     # Where the curve has been flat, as it is at the minimum size, take longer strides.
     flat = sum(abs(point[1] - edge[1]) < 0.02 for point in points)
-    return math.exp(edge[0] + min(max((wanted - edge[1]) * 1.3 * flat**2, -2), 2))
+    return math.exp(edge[0] + min(max((wanted - edge[1]) * flat**2, -2), 2))
 
 
 def _first_guess(scenario: Scenario, name: str, form: str) -> dict[str, float]:
@@ -91,7 +97,7 @@ def _first_guess(scenario: Scenario, name: str, form: str) -> dict[str, float]:
     for sample in range(1, samples + 1):
         fleet.run_until(sample * min(600, scenario.workload.seconds) / samples)
         totals = {pool: total + metric(fleet, pool) / samples for pool, total in totals.items()}
-    return {pool: 0.9 * size / (totals[pool] or 1) for pool, size in sizes.items()}
+    return {pool: size / (totals[pool] or 1) for pool, size in sizes.items()}
 
 
 def best_fixed(scenario: Scenario, hours: Mapping[str, float], runs: int) -> Outcome:

@@ -1,0 +1,3 @@
+resources: [job.yaml]
+configMapGenerator:
+  - {name: elastic-script, files: [train.py], options: {disableNameSuffixHash: true}}
