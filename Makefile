@@ -8,7 +8,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Without bytecode each process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
-.PHONY: demo test lint setup cluster-cache
+.PHONY: demo test lint generate setup cluster-cache
 
 demo: .venv/.cli
 	$(BIN)/oarlock cluster prepare --model $(MODEL)
@@ -27,6 +27,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+generate: .venv/.dev
+	$(BIN)/python -m tools.generate
 
 bench-%: .venv/.dev
 	@$(BIN)/python -m e2e.bench.$(subst -,_,$*) $(ARGS)

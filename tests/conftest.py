@@ -22,7 +22,7 @@ def control_plane():
 
 @pytest.fixture(scope="session")
 def chart_settings(control_plane):
-    return install_without_pods(Kube(control_plane.kubeconfig), localcluster.helm())
+    return install_without_pods(Kube(control_plane.kubeconfig))
 
 
 @pytest.fixture(scope="session")

@@ -29,3 +29,14 @@ scheduler:
   minimumRunSeconds: 300
   # An elastic job does not grow this soon after its size changed.
   resizeCooldownSeconds: 60
+
+monitoring:
+  # A ConfigMap that Grafana's dashboard sidecar picks up.
+  dashboards: true
+  # These two need the Prometheus Operator's CRDs.
+  podMonitors: false
+  alerts: false
+  # For the PodMonitors and the PrometheusRule, such as `release: kube-prometheus-stack`.
+  labels: {}
+  # Engines' NetworkPolicies let this namespace read their metrics.
+  prometheusNamespace: ""

@@ -1,16 +1,11 @@
-"""What is generated from the models is committed, and must not drift from them."""
+"""Generated files are committed, and must not drift from what they are made of."""
 
-from pathlib import Path
-
-from oarlock.api.generate import generated_files
-
-ROOT = Path(__file__).parents[2]
+from tools.generate import CHART, ROOT, generated_files
 
 
-def test_generated_files_match_the_models():
-    files = generated_files()
-    stale = [
-        str(path) for path, text in files.items() if not (ROOT / path).exists() or (ROOT / path).read_text() != text
-    ]
-    assert not stale, "run `python -m oarlock.api.generate`"
-    assert {path.relative_to(ROOT) for path in (ROOT / "crds").iterdir()} <= files.keys()
+def test_generated_files_are_up_to_date():
+    files = dict(generated_files())
+    stale = [str(path) for path, text in files.items() if not path.exists() or path.read_text() != text]
+    assert not stale, "run `make generate`"
+    folders = (ROOT / "crds", CHART / "files/crds", CHART / "files/dashboards")
+    assert {path for folder in folders for path in folder.iterdir()} <= files.keys()

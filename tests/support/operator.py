@@ -6,29 +6,20 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from oarlock.controllers.settings import SETTINGS_VARIABLE
+from oarlock.localcluster import OPERATOR_NAMESPACE as NAMESPACE
 from tests.support.waiting import eventually
-
-CHART = Path(__file__).parents[2] / "charts" / "oarlock"
-NAMESPACE = "oarlock-system"
+from tools.generate import render_chart
 
 
-def render_chart(helm, *arguments):
-    command = [helm, "template", "oarlock", CHART, "--namespace", NAMESPACE, "--skip-tests", *arguments]
-    rendered = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return [manifest for manifest in yaml.load_all(rendered, yaml.CSafeLoader) if manifest]
-
-
-def install_without_pods(kube, helm):
+def install_without_pods(kube):
     """Returns the settings that the chart gives the operator."""
     kube.create({"kind": "Namespace", "metadata": {"name": NAMESPACE}})
-    manifests = render_chart(helm)
+    manifests = render_chart()
     for manifest in manifests:
         if manifest["kind"] != "Deployment":
             kube.within(NAMESPACE).create(manifest)

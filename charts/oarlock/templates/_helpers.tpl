@@ -25,6 +25,7 @@ subjects:
 {{- define "oarlock.settings" -}}
 namespace: {{ .Release.Namespace | quote }}
 watchedNamespaces: {{ toJson .Values.watchedNamespaces }}
+prometheusNamespace: {{ .Values.monitoring.prometheusNamespace | quote }}
 coordinatorHost: oarlock.{{ .Release.Namespace }}.svc
 logLevel: {{ .Values.logLevel }}
 images: {{ toJson .Values.images }}

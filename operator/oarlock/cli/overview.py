@@ -5,18 +5,18 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from oarlock import scheduler as core
-from oarlock.api.base import GROUP, Resource
+from oarlock.api.base import Resource
 from oarlock.api.queue import Queue
 from oarlock.api.serving import ServingDeployment
 from oarlock.api.training import TrainingJob
+from oarlock.controllers.gpu_use import USES, gpus_among, gpus_held, use_of
 from oarlock.controllers.ownership import OWNER_LABEL
 from oarlock.controllers.pod import reduce_pod
 from oarlock.kube.cache import Cache
 from oarlock.kube.client import Api, ApiError
 from oarlock.kube.kinds import NODE, POD, Json, kind_of
-from oarlock.scheduler.resources import gpus_in, is_gpu
+from oarlock.scheduler.resources import is_gpu
 
-_USES = {f"{GROUP}/trainingjob": "training", f"{GROUP}/servingdeployment": "serving"}
 _HOLDING = {"fieldSelector": "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"}
 
 
@@ -80,9 +80,8 @@ async def _may_list(cache: Cache[Any]) -> bool:
 
 def _holding(raw: Json) -> tuple[str, str, str, int] | None:
     pod = reduce_pod(raw)
-    use = next((use for label, use in _USES.items() if label in pod.labels), "other")
-    gpus = gpus_in(core.requests_of(pod.demand.pod))
-    return (pod.node or "", use, pod.labels.get(OWNER_LABEL, ""), gpus) if gpus else None
+    gpus = gpus_held(pod)
+    return (pod.node or "", use_of(pod), pod.labels.get(OWNER_LABEL, ""), gpus) if gpus else None
 
 
 def _order(resource: Resource) -> tuple[bool, str, str]:
@@ -93,12 +92,12 @@ def _node(node: core.Node, used: Counter[str]) -> Json:
     gpus = sum(amount for resource, amount in node.allocatable.items() if is_gpu(resource))
     prefix = "node.kubernetes.io/"
     trouble = [taint.key.removeprefix(prefix) for taint in node.taints if taint.key.startswith(prefix)]
-    counts = {use: used[use] for use in ("training", "serving", "other")} | {"free": max(gpus - used.total(), 0)}
+    counts = {use: used[use] for use in USES} | {"free": max(gpus - used.total(), 0)}
     return {"name": node.name, "model": node.gpu_model, "gpus": gpus, "trouble": sorted({*trouble})} | counts
 
 
 def _queue(queue: Queue) -> Json:
-    quota = sum(amount for resource, amount in core.parse_amounts(queue.spec.quota).items() if is_gpu(resource))
+    quota = gpus_among(queue.spec.quota)
     return {"name": queue.name, "gpus": queue.status.gpus or 0, "quota": quota, "weight": queue.spec.weight}
 
 

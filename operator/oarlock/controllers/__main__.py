@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 import uvloop
-from prometheus_client import Gauge
+from prometheus_client import REGISTRY, Gauge
 
 from oarlock.controllers.catalog.controller import CatalogController
 from oarlock.controllers.health import serve_health
@@ -19,6 +19,7 @@ from oarlock.controllers.runtime import Context, Controller
 from oarlock.controllers.scheduling.controller import SchedulingController
 from oarlock.controllers.serving.controller import ServingController
 from oarlock.controllers.settings import SETTINGS_VARIABLE, Settings
+from oarlock.controllers.state_metrics import StateMetrics
 from oarlock.controllers.training.controller import TrainingController
 from oarlock.kube.client import Api
 from oarlock.kube.connection import Connection
@@ -46,7 +47,7 @@ async def operate(settings: Settings, connection: Connection) -> None:
         child_kinds = {kind for controller in CONTROLLERS for kind in controller.owns}
         context = Context(api, settings, [controller.resource for controller in CONTROLLERS], child_kinds)
         manager = Manager(connection, context, [controller(context) for controller in CONTROLLERS])
-        caches = context.watched
+        state_metrics, caches = StateMetrics(context), context.watched
         try:
             async with serve_health(settings, caches), asyncio.TaskGroup() as tasks:
                 for cache in caches:
@@ -58,6 +59,7 @@ async def operate(settings: Settings, connection: Connection) -> None:
                 log.info("leading")
                 if took_over:  # the watch may lag behind the last leader's last binds
                     await context.pods.cache.sync()
+                REGISTRY.register(state_metrics)
                 tasks.create_task(manager.run())
         finally:
             await lease.release()

@@ -33,6 +33,7 @@ class Settings(Model):
 
     namespace: str  # the operator's own
     watched_namespaces: frozenset[str] = frozenset()  # none means all
+    prometheus_namespace: str = ""  # from which engines may be scraped
     images: Images
     coordinator_host: str  # the operator's Service, as workers reach it
     coordinator_port: int = 7400

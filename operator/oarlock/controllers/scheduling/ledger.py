@@ -6,19 +6,18 @@ binds is read from the API server, and a bind that dies with the operator either
 
 import time
 from collections.abc import Callable
-from functools import lru_cache
 
 import orjson
 
 from oarlock import scheduler as core
 from oarlock.api.base import GROUP
-from oarlock.controllers.demand import PINNED_ANNOTATION, Demand
+from oarlock.controllers.demand import PINNED_ANNOTATION
 from oarlock.controllers.gangs import PART_LABEL, SCHEDULER_NAME, Notice, gang_id_of
+from oarlock.controllers.gpu_use import requests_of
 from oarlock.controllers.pod import Pod
 from oarlock.controllers.runtime import Context
 from oarlock.kube.cache import Cache
 from oarlock.kube.kinds import DISRUPTION_BUDGET, Json
-from oarlock.scheduler.resources import Requests
 
 NOTICE_ANNOTATION = f"{GROUP}/notice"
 
@@ -52,7 +51,7 @@ class Ledger:
             if after.node:
                 self._in_flight.pop(after.uid, None)
             gang, part = gang_id_of(after) or "", after.labels.get(PART_LABEL, "")
-            self._snapshot.occupy(after.uid, core.Pod(node, _requests(after.demand), gang, part, _leaves_by(after)))
+            self._snapshot.occupy(after.uid, core.Pod(node, requests_of(after.demand), gang, part, _leaves_by(after)))
             if "podAntiAffinity" in after.demand.spec.get("affinity", ()):
                 self._repellers.put(after.uid, after.as_json())
         elif before and self.node_of(before):
@@ -107,8 +106,3 @@ def _leaves_by(pod: Pod) -> float | None:
 def _pinned_to(pod: Pod) -> str | None:
     node = pod.annotations.get(PINNED_ANNOTATION)
     return node if node and not is_direct(pod) and not pod.demand.spec.get("schedulingGates") else None
-
-
-@lru_cache(maxsize=4096)
-def _requests(demand: Demand) -> Requests:
-    return core.requests_of(demand.pod)

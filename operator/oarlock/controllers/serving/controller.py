@@ -125,7 +125,7 @@ class ServingController(Controller[ServingDeployment]):
         children, settings = self.context.children, self.context.settings
         try:
             await self._ensure_secrets(deployment)
-            await children.ensure(deployment, NETWORK_POLICY, front.network_policy(deployment, settings.namespace))
+            await children.ensure(deployment, NETWORK_POLICY, front.network_policy(deployment, settings))
             await children.ensure(deployment, SERVICE, front.engines_service(deployment))
             await children.ensure(deployment, SERVICE, front.service(deployment))
             await children.ensure(deployment, DEPLOYMENT, front.routers(deployment, catalog, settings.images))

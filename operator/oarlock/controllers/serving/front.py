@@ -7,7 +7,7 @@ from oarlock.controllers.ownership import owner_labels
 from oarlock.controllers.serving import names
 from oarlock.controllers.serving.engine_pods import GRACE_SECONDS
 from oarlock.controllers.serving.rollout import Bounds
-from oarlock.controllers.settings import Images
+from oarlock.controllers.settings import Images, Settings
 from oarlock.controllers.templates import helper_container, laid_over, mount_secret, restricted_pod
 from oarlock.kube.kinds import Json
 from oarlock_workers.engine.protocol import ROUTER_METRICS_PORT, ROUTER_PORT, SIDECAR_PORT
@@ -41,17 +41,25 @@ def _headless(name: str, selector: dict[str, str]) -> Json:
     return {"metadata": {"name": name}, "spec": spec | {"ports": [{"name": "http", "port": SIDECAR_PORT}]}}
 
 
-def network_policy(deployment: ServingDeployment, operator_namespace: str) -> Json:
-    """Engines reach each other on any port, since NIXL picks its own. The operator reads their metrics."""
+def network_policy(deployment: ServingDeployment, settings: Settings) -> Json:
+    """Engines reach each other on any port, since NIXL picks its own. The operator and Prometheus read metrics."""
     engines = {"matchLabels": names.every_vllm_pod(deployment)}
     routers = {"podSelector": {"matchLabels": names.selector(deployment, names.ROUTER)}}
-    operator = {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
+    operator = _namespace(settings.namespace) | {
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "oarlock", names.COMPONENT_LABEL: "operator"}},
     }
-    ingress = [{"from": [{"podSelector": engines}]}, {"from": [routers, operator], "ports": [{"port": SIDECAR_PORT}]}]
+    callers = [
+        routers,
+        operator,
+        *([_namespace(settings.prometheus_namespace)] if settings.prometheus_namespace else []),
+    ]
+    ingress = [{"from": [{"podSelector": engines}]}, {"from": callers, "ports": [{"port": SIDECAR_PORT}]}]
     spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
     return {"metadata": {"name": names.engines_name(deployment)}, "spec": spec}
+
+
+def _namespace(name: str) -> Json:
+    return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
 
 
 def pool_budget(deployment: ServingDeployment, pool: str, bounds: Bounds) -> Json:
