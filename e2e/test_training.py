@@ -1,18 +1,22 @@
 """TrainingJobs on real kubelets. Scripts need torch only where torch is the point."""
 
+import contextlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import yaml
 
 from oarlock.localcluster.cluster import OPERATOR_NAMESPACE
+from oarlock.localcluster.commands import ClusterError
 from tests.controllers.jobs import job, pods_of
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[1]
 RAY_EXAMPLE = ROOT / "manifests/examples/ray"
 PATIENCE = 240
+JOB_LABEL = "oarlock.dev/trainingjob"
 
 DDP = """
 import os, torch, torch.distributed as dist
@@ -31,10 +35,14 @@ def submit(cluster, namespace):
     files = {"ring.py": (ROOT / "tests/agent/ring.py").read_text(), "ddp.py": DDP}
     namespace.create({"kind": "ConfigMap", "metadata": {"name": "scripts"}, "data": files})
 
-    def submit(command, workers=1, gpus=2, name="job", container=None, **spec):
+    def submit(command, workers=1, gpus=0, name="job", container=None, spread=False, **spec):
+        """Most jobs ask for no GPU, since other tests' deployments may hold some."""
         mounts = [{"name": "scripts", "mountPath": "/scripts"}]
         main = {"image": cluster.images["training"], "command": command, "volumeMounts": mounts, "workingDir": "/tmp"}
         pod = {"volumes": [{"name": "scripts", "configMap": {"name": "scripts"}}]}
+        if spread:
+            apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {JOB_LABEL: name}}}
+            pod["affinity"] = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
         namespace.create(job(name, workers, gpus, pod=pod, container=main | (container or {}), **spec))
 
     return submit
@@ -54,16 +62,28 @@ def training(kube, workers, after=0, name="job"):
 
 
 def logged(kubectl, pod, pattern):
-    return eventually(lambda: re.findall(pattern, kubectl("logs", pod, "-c", "train")), pattern, PATIENCE, 1)
+    def search():
+        with contextlib.suppress(ClusterError):  # the kubelet has yet to report that the container started
+            return re.findall(pattern, kubectl("logs", pod, "-c", "train"))
+
+    return eventually(search, pattern, PATIENCE, 0.5)
 
 
 def leader(kube):
     system = kube.within(OPERATOR_NAMESPACE)
-    return system.get("Pod", system.get("Lease", "oarlock")["spec"]["holderIdentity"])
+    holder = system.get("Lease", "oarlock")["spec"]["holderIdentity"]
+    return next(pod for pod in system.list("Pod") if holder.startswith(pod["metadata"]["name"]))
+
+
+def quietest(kube, pods):
+    """The pod whose node can fail without taking the leading operator, or more than it must, with it."""
+    load = Counter(pod["spec"].get("nodeName") for pod in kube.within("").list("Pod"))
+    load[leader(kube)["spec"]["nodeName"]] += 1000
+    return min(pods, key=lambda pod: load[pod["spec"]["nodeName"]])
 
 
 def test_an_unchanged_torchrun_script_restarts_in_place_after_an_error_and_succeeds(submit, namespace, kubectl):
-    submit(["torchrun", "--nproc-per-node=1", "/scripts/ddp.py"], workers=2)
+    submit(["torchrun", "--nproc-per-node=gpu", "/scripts/ddp.py"], workers=2, gpus=1, spread=True)
     namespace.wait_for("TrainingJob", "job", "Succeeded", timeout=PATIENCE)
     pods = pods_of(namespace, "job")
     [failure] = status(namespace)["failures"]
@@ -81,11 +101,11 @@ def test_an_unchanged_torchrun_script_restarts_in_place_after_an_error_and_succe
 def test_rank_zeros_pod_is_replaced_like_any_other_and_a_new_operator_disturbs_nothing(
     submit, kube, namespace, kubectl
 ):
-    submit(["sh", "-c", "torchrun /scripts/ring.py"], workers=2, failurePolicy={"maxRestarts": 0})
+    submit(["sh", "-c", "torchrun /scripts/ring.py"], workers=2, processesPerWorker=2, failurePolicy={"maxRestarts": 0})
     first, second = training(namespace, 2)["membership"]["pods"]
-    assert len(logged(kubectl, second, r"generation 1 rank [23] of 4")) >= 1
+    logged(kubectl, first, "generation 1 rank 0 of 4")
     kube.within(OPERATOR_NAMESPACE).delete("Pod", leader(kube)["metadata"]["name"])
-    logged(kubectl, first, "No connection to the operator")
+    logged(kubectl, first, "(?s)Generation 1.*No connection to the operator")
     namespace.delete("Pod", first, grace=0)
     now = training(namespace, 2, after=1)
     assert (now["membership"]["generation"], now["membership"]["pods"][1]) == (2, second)
@@ -93,41 +113,34 @@ def test_rank_zeros_pod_is_replaced_like_any_other_and_a_new_operator_disturbs_n
     logged(kubectl, second, r"generation 2 rank 3 of 4")
 
 
-def test_survivors_go_on_in_memory_when_a_node_freezes_is_cut_off_or_dies(cluster, submit, kube, namespace, kubectl):
-    submit(["python", "/scripts/ring.py", "library"], most=3, failurePolicy={"maxRestarts": 0}, processesPerWorker=1)
-    for fault in ("freeze", "cut_off", "kill"):
-        before = training(namespace, 3, after=1)["membership"]
-        pods = [namespace.get("Pod", name) for name in before["pods"]]
-        victim = next(pod for pod in pods if pod["spec"]["nodeName"] != leader(kube)["spec"]["nodeName"])
-        name, node = victim["metadata"]["name"], cluster.node(victim["spec"]["nodeName"])
-        getattr(node, fault)()
-        now = training(namespace, 2, after=before["generation"])
-        survivors = now["membership"]["pods"]
-        assert survivors == [each for each in before["pods"] if each != name]
-        assert (now["failures"][0]["pod"], now["failures"][0]["cause"]) == (name, "Infrastructure")
-        logged(kubectl, survivors[0], rf"generation {now['membership']['generation']} rank 0 of 2 step [1-9]")
-        assert "state lost" not in kubectl("logs", survivors[0], "-c", "train")
-        if fault != "kill":
-            node.recover()
-            eventually(
-                lambda name=name: (
-                    name
-                    not in [
-                        p["metadata"]["name"] for p in pods_of(namespace, "job") if p["status"]["phase"] == "Running"
-                    ]
-                ),
-                timeout=PATIENCE,
-            )
+@pytest.mark.parametrize("fault", ["freeze", "cut_off", "kill"])
+def test_survivors_go_on_in_memory_when_a_node_fails(cluster, submit, kube, namespace, kubectl, fault):
+    submit(["python", "/scripts/ring.py", "library"], workers=3, spread=True, failurePolicy={"maxRestarts": 0})
+    before = training(namespace, 3, after=1)["membership"]
+    namespace.patch("TrainingJob", "job", {"spec": {"workers": {"min": 2, "max": 3}}})
+    eventually(lambda: status(namespace).get("progress"))
+    victim = quietest(kube, [namespace.get("Pod", name) for name in before["pods"]])
+    name, node = victim["metadata"]["name"], cluster.node(victim["spec"]["nodeName"])
+    getattr(node, fault)()
+    now = training(namespace, 2, after=before["generation"])
+    survivors = now["membership"]["pods"]
+    assert survivors == [each for each in before["pods"] if each != name]
+    assert [(each["pod"], each["cause"]) for each in now["failures"]] == [(name, "Infrastructure")]
+    logged(kubectl, survivors[0], rf"generation {now['membership']['generation']} rank 0 of 2 step [1-9]")
+    node.recover()
+    eventually(lambda: (namespace.get("Pod", name) or {}).get("status", {}).get("phase") != "Running", timeout=PATIENCE)
+    assert "state lost" not in kubectl("logs", survivors[0], "-c", "train")
+    assert len(status(namespace)["failures"]) == 1
 
 
 def test_what_can_only_fail_later_shows_in_a_condition_with_its_cause(submit, namespace):
     rows = '{"text": "fine"}\n{"text": \n'
     namespace.create({"kind": "ConfigMap", "metadata": {"name": "data"}, "data": {"rows.jsonl": rows}})
-    submit(["python"], gpus=0, name="image", container={"image": "oarlock/absent:1", "imagePullPolicy": "Never"})
-    submit(["python"], gpus=0, name="secret", checkpoint={"uri": "s3://bucket/run", "secretRef": {"name": "absent"}})
-    submit(["python"], gpus=0, name="volume", checkpoint={"uri": "pvc://absent"})
-    submit(["trian.sh"], gpus=0, name="command")
-    submit(["python2", "train.py"], gpus=0, name="python")
+    submit(["python"], name="image", container={"image": "oarlock/absent:1", "imagePullPolicy": "Never"})
+    submit(["python"], name="secret", checkpoint={"uri": "s3://bucket/run", "secretRef": {"name": "absent"}})
+    submit(["python"], name="volume", checkpoint={"uri": "pvc://absent"})
+    submit(["trian.sh"], name="command")
+    submit(["python2", "train.py"], name="python")
     namespace.create(yaml.safe_load((RAY_EXAMPLE / "volume.yaml").read_text()))
     for name, key in (("file", "absent.jsonl"), ("row", "rows.jsonl")):
         recipe = {

@@ -80,13 +80,14 @@ def test_a_job_that_starts_costs_one_create_and_one_bind_for_each_pod_and_one_st
         kinds = (("POST", "pods"), ("PATCH", "pods"), ("PATCH", "trainingjobs"))
         return [operator.metric("oarlock_api_requests_total", method=verb, resource=kind) for verb, kind in kinds]
 
-    namespace.add_node("node")
+    namespace.add_node("node", gpus=9)
     namespace.create(job("first"))
     namespace.wait_for("TrainingJob", "first", "Scheduled")
     before = writes()
-    namespace.create(job("second", 4))
+    namespace.create(job("second", 4, gpus=2))
     namespace.wait_for("TrainingJob", "second", "Scheduled")
     eventually(lambda: [now - then for now, then in zip(writes(), before, strict=True)] == [8, 0, 1])
+    assert "--gpus=2" in pods_of(namespace, "second")[0]["spec"]["containers"][0]["command"]
     assert namespace.get("TrainingJob", "second")["status"]["state"] == "Starting"
 
 
