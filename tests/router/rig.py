@@ -113,7 +113,7 @@ class Rig:
             KeyRing(self.folder / tokens),
             stuck_seconds,
         )
-        address = f"127.0.0.1:{await stack.enter_async_context(listening(sidecar.app(), '127.0.0.1', 0))}"
+        address = f"127.0.0.1:{await stack.enter_async_context(listening(sidecar.app(), '127.0.0.1', 0, 0.01))}"
         stack.callback(asyncio.create_task(sidecar.watch_engine()).cancel)
         self.listed.add(address)
         return Pod(stand_in, sidecar, address, folder, stack)

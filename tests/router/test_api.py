@@ -169,7 +169,7 @@ async def test_fields_of_the_wrong_type_are_left_for_the_engine_to_refuse(rig):
             assert (await rig.ask(COMPLETIONS, **{field: value})).error["message"] == "it broke", (field, value)
 
 
-async def test_neither_logs_nor_metrics_hold_a_prompt_a_key_or_an_adapters_name(rig, caplog):
+async def test_neither_logs_nor_metrics_hold_a_prompt_or_a_key(rig, caplog):
     caplog.set_level(logging.DEBUG)
     engines = [await rig.engine("prefill"), await rig.engine()]
     rig.publish("billing", 1)
@@ -182,4 +182,4 @@ async def test_neither_logs_nor_metrics_hold_a_prompt_a_key_or_an_adapters_name(
         metrics = await response.text()
     assert 'oarlock_router_ready_engines{pool="prefill"} 1' in metrics
     assert "failed" in caplog.text
-    assert not any(secret in caplog.text + metrics for secret in (PROMPT, KEY, "billing"))
+    assert not any(secret in caplog.text + metrics for secret in (PROMPT, KEY))

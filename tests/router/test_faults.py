@@ -64,7 +64,7 @@ async def test_a_stream_that_vllm_aborts_is_resumed_and_does_not_look_finished(r
 
 async def test_an_engine_that_falls_silent_leaves_the_table_and_its_streams_end(rig, monkeypatch):
     pod = await rig.engine()
-    await rig.start(silence_seconds=3, hold_seconds=0)
+    await rig.start(silence_seconds=2.5, hold_seconds=0)
     reading = await paused_stream(rig, pod)
     rig.listed.clear()
     monkeypatch.setattr("oarlock_workers.engine.protocol.HEARTBEAT_SECONDS", 600)

@@ -5,31 +5,14 @@ import pytest
 
 from oarlock_workers.engine.protocol import CHAT, COMPLETIONS
 from oarlock_workers.router.answers import MAX_ATTEMPTS
-from oarlock_workers.router.transcript import pieces
 from tests.engine.language import words
+from tests.router.received import received
 from tests.router.rig import PROMPT, Reply, expected, metric, until
 
 TOKENS = 14
 TEXTS = words(PROMPT, count=TOKENS)
 USAGE = {"stream_options": {"include_usage": True}}
 TOOL = {"tools": [{"type": "function"}], "tool_choice": {"type": "function", "function": {"name": "look_up"}}}
-
-
-def received(reply):
-    """All that a client can tell from a stream, apart from how it was cut into chunks."""
-    found = {"done": reply.done, "ids": len({(each.get("id"), each.get("model")) for each in reply.documents})}
-    for document in reply.documents:
-        found.setdefault("usage", []).extend([document["usage"]] if "usage" in document else [])
-        for choice in document.get("choices", ()):
-            index, logprobs = choice["index"], choice.get("logprobs") or {}
-            for name, text in pieces(choice):
-                found[index, name] = found.get((index, name), "") + text
-            for name, values in (
-                *logprobs.items(),
-                *((name, choice.get(name)) for name in ("token_ids", "stop_reason")),
-            ):
-                found.setdefault((index, name), []).extend(values or ())
-    return found
 
 
 def fail_once(pods, fault, token):

@@ -120,9 +120,9 @@ class InFlight:
 
 
 @asynccontextmanager
-async def listening(app: web.Application, host: str | None, port: int) -> AsyncIterator[int]:
+async def listening(app: web.Application, host: str | None, port: int, grace_seconds: float = 1) -> AsyncIterator[int]:
     """Serves `app`, and yields the port. A handler is cancelled when its client leaves."""
-    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=1)
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=grace_seconds)
     await runner.setup()
     try:
         await web.TCPSite(runner, host, port, backlog=4096).start()

@@ -23,7 +23,7 @@ from oarlock_workers.router.prompts import TokenRate
 from oarlock_workers.router.resume import Continuation, Mismatch, Replay
 from oarlock_workers.router.routing import Replica
 from oarlock_workers.router.settings import Settings
-from oarlock_workers.router.transcript import Event, Transcript, encoded, parsed
+from oarlock_workers.router.transcript import Transcript, encoded, parsed
 from oarlock_workers.router.upstream import Broken
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,6 @@ class Answer:
             attempt.answer_tokens = 0
         elif tokens > 1:
             metrics.TOKEN_SECONDS.observe((time.monotonic() - began) / (tokens - 1))
-        await attempt.keep_connection()
         await outlet.response.write_eof()
         return outlet.response
 
@@ -125,29 +124,25 @@ class Answer:
             for event in parsed(part):
                 transcript.add(event)
             await asyncio.sleep(0)  # All of an engine's streams break together, and the others must go on.
-        self.demand.splittable, revision, failures = False, engine.revision, 0
+        self.demand.splittable, failures = False, 0
         for way in self._ways(transcript):
-            # Token ids mean the same only to the same model.
-            self._revision = revision if way is Continuation else None
             while failures < MAX_ATTEMPTS:
-                if not isinstance(going := way(self._call, transcript), Continuation) or not going.ended:
-                    await self._await_news()
-                    if self._revision and self._fleet.ready and not self._has_choice():
+                going = way(self._call, transcript)
+                try:
+                    if not going.ended:
+                        await self._relay_parsed(going, transcript, outlet, engine.revision)
+                    await outlet.send(b"".join(map(encoded, going.closing())) + DONE)
+                except Refusal as refusal:
+                    failure = refusal
+                    if isinstance(refusal, Mismatch) or refusal.status == 400:
                         break
-                    with await self._attempt() as attempt:
-                        try:
-                            await self._relay_parsed(attempt, going, transcript, outlet)
-                        except Mismatch as mismatch:
-                            failure = mismatch
-                            break
-                        except (Broken, Refusal) as error:
-                            failure, failures = self._note_failure(attempt, error), failures + 1
-                            if failure.status < 500:
-                                break
-                            continue
-                await outlet.send(b"".join(map(encoded, going.closing())) + DONE)
-                metrics.RESUMED_STREAMS.labels(going.way).inc()
-                return
+                    if refusal.code not in _ENGINES_FAULT and not self._has_choice():
+                        raise
+                    failures += 1
+                else:
+                    metrics.RESUMED_STREAMS.labels(going.way).inc()
+                    metrics.OUTPUT_TOKENS.inc(sum(len(said.token_ids) for said in transcript.choices.values()))
+                    return
         raise failure
 
     def _ways(self, transcript: Transcript) -> Iterator[type[Continuation | Replay]]:
@@ -161,24 +156,29 @@ class Answer:
         yield Replay
 
     async def _relay_parsed(
-        self, attempt: Attempt, going: Continuation | Replay, transcript: Transcript, outlet: Outlet
+        self, going: Continuation | Replay, transcript: Transcript, outlet: Outlet, revision: str
     ) -> None:
-        data = await attempt.send(await going.request(attempt.detokenize))
-        events = cast(Events, attempt.events)
-        while True:
-            fresh: list[Event] = []
+        self._revision = revision
+        if not self._has_choice():
+            self._revision = None
+            await self._await_news()
+        with await self._attempt() as attempt:
+            if isinstance(going, Continuation) and attempt.engine.revision != revision:
+                raise Mismatch  # Token ids mean the same only to the same model.
             try:
-                for event in parsed(data):
-                    if translated := going.translate(event):
-                        transcript.add(translated)
-                        fresh.append(translated)
-            finally:
-                if fresh:
-                    await outlet.send(b"".join(map(encoded, fresh)))
-            if events.done or going.ended:
-                metrics.OUTPUT_TOKENS.inc(sum(len(said.token_ids) for said in transcript.choices.values()))
-                return
-            data = await events.next()
+                data = await attempt.send(await going.request(attempt.detokenize))
+                events = cast(Events, attempt.events)
+                while True:
+                    for event in filter(None, map(going.translate, parsed(data))):
+                        transcript.add(event)
+                        await outlet.send(encoded(event))
+                    if events.done or going.ended:
+                        return
+                    data = await events.next()
+            except Mismatch:
+                raise
+            except (Broken, Refusal) as error:
+                raise self._note_failure(attempt, error) from None
 
     async def _attempt(self) -> Attempt:
         route = await self._fleet.admission.route(self.demand, self._arrived, self._settings.hold_seconds)

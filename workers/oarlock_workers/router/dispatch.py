@@ -91,15 +91,6 @@ class Attempt:
         self._admission.reconsider()
         return first
 
-    async def keep_connection(self) -> None:
-        """The end of a stream's body comes just after its last event."""
-        if self._reply:
-            try:
-                async with asyncio.timeout(1):
-                    await self._reply.read()
-            except (Broken, TimeoutError):
-                pass
-
     async def detokenize(self, token_ids: list[int]) -> str:
         body = orjson.dumps({"tokens": token_ids})
         return str(orjson.loads(await _ask(self.engine, protocol.DETOKENIZE_PATH, body, {}))["prompt"])

@@ -5,6 +5,9 @@ Searching the bytes for a JSON field is safe: inside generated text, its quotes 
 
 from __future__ import annotations
 
+import asyncio
+from contextlib import suppress
+
 import orjson
 
 from oarlock_workers.engine.web import Refusal
@@ -48,7 +51,12 @@ class Events:
         events, self._rest = data[:end], data[end:]
         if _ERROR in events or ABORTED in events:
             return await self._up_to_failure(events)
-        self.done = events.endswith(DONE)
+        if events.endswith(DONE):
+            self.done = True
+            # The body's end keeps the connection. It is read first, as a client may leave the moment it has `DONE`.
+            with suppress(Broken, TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._reply.read()
         return events
 
     async def _up_to_failure(self, events: bytes) -> bytes:

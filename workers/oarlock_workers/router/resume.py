@@ -33,6 +33,7 @@ _CONTINUABLE = {
     *("tool_choice", "parallel_tool_calls", "length_penalty", "service_tier", "prompt_cache_key", "safety_identifier"),
 }
 _NOT_FOR_CONTINUATION = ("stop", "truncate_prompt_tokens", "truncation_side", "max_completion_tokens")
+_COUNTS = ("max_tokens", "max_completion_tokens", "min_tokens")
 _PLAIN_TEXT = {"role", "text", "finish"}
 _COMPLETION_MAX_TOKENS = 16
 _SEAM_TOKENS = 16
@@ -100,6 +101,7 @@ class Continuation:
             and is_one_plain_answer(body)
             and not (unknown or call.prompt.has_media or body.get("include_reasoning") is False)
             and not (body.get("stop") and body.get("include_stop_str_in_output"))
+            and all(isinstance(body.get(name), int | None) for name in _COUNTS)
             and said.texts.keys() <= _PLAIN_TEXT
             and bool(said.token_ids or not said.texts["text"])
         )
@@ -125,7 +127,7 @@ class Continuation:
         body = {name: value for name, value in self._body.items() if name not in _NOT_FOR_CONTINUATION}
         done = len(self._said.token_ids)
         self._sent_ids = self._prompt_ids + self._said.token_ids
-        body["min_tokens"] = max(int(body.get("min_tokens") or 0) - done, 0)
+        body["min_tokens"] = max((body.get("min_tokens") or 0) - done, 0)
         if self._limit:
             body["max_tokens"] = self._limit - done
         ids = {"kv_transfer_params": {"prompt_token_ids": self._sent_ids}} if self._chat else {"prompt": self._sent_ids}
@@ -177,7 +179,7 @@ class Continuation:
 
     def _release(self, new: str, choice: Event, tokens: int) -> str:
         text, seen = self._held + new, len(self._held)
-        if tokens > int(self._body.get("min_tokens") or 0):
+        if tokens > (self._body.get("min_tokens") or 0):
             starts = ((text.find(stop, max(seen + 1 - len(stop), 0)), stop) for stop in self._stops)
             if found := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]:
                 _, start, stop = min(found, key=lambda each: each[0])

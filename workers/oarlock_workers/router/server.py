@@ -22,6 +22,7 @@ from oarlock_workers.router.prompts import TokenRate
 from oarlock_workers.router.settings import Settings
 
 _CLIENT_LEFT = 499
+_BYTES_TO_KEEP_A_PART = 512
 
 
 class Router:
@@ -131,7 +132,7 @@ class Router:
                     if (size := size + len(part)) > protocol.MAX_BODY_BYTES:
                         raise web.HTTPRequestEntityTooLarge(protocol.MAX_BODY_BYTES, size)
                     parts.append(part)
-                    held.enter_context(self._memory.taken(key, len(part)))
+                    held.enter_context(self._memory.taken(key, len(part) + _BYTES_TO_KEEP_A_PART))
         except TimeoutError:
             raise Refusal(408, "body_too_slow", f"the body took over {self._settings.stall_seconds:g} s") from None
         except Overloaded:

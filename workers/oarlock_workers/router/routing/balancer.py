@@ -13,6 +13,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from oarlock_workers.router.routing.affinity import RecentUses
 from oarlock_workers.router.routing.choice import Plan, Route, choose
 from oarlock_workers.router.routing.replica import Demand, Replica
 
@@ -47,6 +48,7 @@ class Balancer:
         self._entries: dict[Demand, _Entry] = {}
         self._served_tokens = 0.0
         self._turns = itertools.count(1)
+        self._adapter_uses = RecentUses()
 
     @property
     def waiting(self) -> int:
@@ -64,6 +66,8 @@ class Balancer:
 
     def submit(self, demand: Demand, now: float) -> None:
         """`now` may be the time of a first attempt, which keeps a retry's place."""
+        if demand.adapter:
+            demand.adapter_followers = self._adapter_uses.add(demand.adapter, now) / max(len(self.replicas), 1)
         seconds = min((replica.prefill(demand)[1] for replica in self.replicas), default=0)
         entry = self._entries[demand] = now + YIELDING * seconds, next(self._turns), demand
         line = self._lines.setdefault(demand.key, _Line(0))

@@ -79,14 +79,14 @@ def choose(replicas: Iterable[Replica], demand: Demand, now: float, plan: Plan |
         admission = _admitting(replica, demand, now, plan)
         offer = _computing(replica, demand, now, plan, admission)
         cost, wait = offer.cost, offer.wait
-        if partner := partners.get(replica.revision):
-            # A prompt computed here also stalls every answer that is being generated, and those that follow.
+        if partners:  # A prefill pool is there to spare the answers their stalls, so these count in full.
             cost += offer.seconds * (1 + replica.requests)
+        if partner := partners.get(replica.revision):
             speeds = replica.speeds
             remote = partner.cost + admission[0] + speeds.transfer(replica.prefill(demand)[0])
             unsure = speeds.transfers < _TRUSTED_SAMPLES or now - speeds.transferred_at > _REMEASURE_SECONDS
             if remote < cost or (unsure and not partner.wait):
-                offer, cost, wait = partner, remote, max(partner.wait, admission[1])
+                offer, cost, wait = partner, min(cost, remote), max(partner.wait, admission[1])
         cost += min(_TOKENS_WEIGHED, replica.answer_tokens(demand)) * replica.step_seconds() * replica.pace(now)
         if best is None or (cost, replica.last_chosen) < best[0]:
             best = (cost, replica.last_chosen), replica, offer, wait
@@ -102,7 +102,7 @@ def _admitting(replica: Replica, demand: Demand, now: float, plan: Plan) -> tupl
     cost = max(replica.failed_at + _SHUNNED_SECONDS - now, 0)
     if adapter := demand.adapter:
         wait = max(wait, slot_wait(replica, adapter, now)[0], plan.slots.get((replica, adapter), 0))
-        cost += adapter_cost(replica, adapter)
+        cost += adapter_cost(replica, demand)
     return cost + wait, wait
 
 

@@ -34,6 +34,8 @@ class Demand:
     """Keys get equal shares when requests have to wait."""
     accepts: Callable[[Replica], bool] | None = None
     """Which replicas may serve it, if not all."""
+    adapter_followers: float = 0
+    """How many more requests for the adapter a replica can expect soon."""
 
 
 @dataclass(slots=True, eq=False)
@@ -84,7 +86,7 @@ class Replica:
     def report(self, running: int, waiting: int, kv_usage: float) -> None:
         """The engine's own counts. They show limits that it doesn't state, and KV that requests share."""
         full, self._had_waiting = waiting > 0 and self._had_waiting, waiting > 0
-        self._seats = running + max(2, running // 2) if full else max(_FIRST_SEATS, 2 * running)
+        self._seats = running + max(8, running // 2) if full else max(_FIRST_SEATS, 2 * running)
         measured = self._held_tokens >= 1 and kv_usage and self.kv_tokens < math.inf
         self._kv_scale = min(kv_usage * self.kv_tokens / self._held_tokens, 2) if measured else 1
 
