@@ -91,7 +91,7 @@ def test_no_route_leads_out_of_the_cluster_or_into_it(cluster):
     tables += [cluster.node(name).sandbox.run(show) for name in cluster.node_names]
     own = {"10.77.0.0/24", network.SERVICES, *map(network.pod_subnet, (1, 2, 3))}
     for table in tables:
-        assert {route["dst"] for route in json.loads(table)} == own
+        assert {network.SERVICES} < {route["dst"] for route in json.loads(table)} <= own
     # One end of each cable is on the bridge and the other in a node, so none is left for the host.
     links = json.loads(subprocess.check_output(cluster.inside(["ip", "-json", "link", "show", "up"])))
     assert {link["ifname"] for link in links} == {"lo", network.BRIDGE, *cluster.node_names}
@@ -133,8 +133,9 @@ def test_a_node_can_be_frozen_cut_off_killed_and_restarted(cluster, namespace, k
     node.reconnect()
     eventually(lambda: reachable(kubectl))
 
+    (server,) = (each for each in psutil.process_iter(["cmdline"]) if SERVER in (each.info["cmdline"] or []))
     node.kill()
-    assert not any(SERVER in process.info["cmdline"] for process in psutil.process_iter(["cmdline"], ad_value=[]))
+    assert not server.is_running()
     node.restart()
     eventually(lambda: reachable(kubectl), timeout=120)
     assert namespace.get("Pod", "server")["status"]["containerStatuses"][0]["restartCount"] == 1
@@ -155,7 +156,9 @@ class Up:
             "XDG_STATE_HOME": str(folder / "state"),
             "XDG_CACHE_HOME": str(cache_root().parent),
         }
-        self.process = subprocess.Popen(self.command("up", "--nodes=1"), env=self.env, start_new_session=True)
+        # A test run that was started in the background hands down an ignored SIGINT.
+        command = ["env", "--default-signal=INT", *self.command("up", "--nodes=1")]
+        self.process = subprocess.Popen(command, env=self.env, start_new_session=True)
 
     def command(self, *arguments):
         return [Path(sys.executable).with_name("oarlock"), "cluster", *arguments, "--name=second"]

@@ -97,7 +97,7 @@ class Kube:
         def check():
             condition = self.condition(kind, name, type)
             assert condition.get("status") == status, condition
-            assert reason in (None, condition["reason"]), condition
+            assert reason in (None, condition.get("reason")), condition
             return condition
 
         return eventually(check, f"{kind} {name} has {type}={status} {reason or ''}", timeout)
