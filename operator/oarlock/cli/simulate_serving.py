@@ -21,7 +21,7 @@ from oarlock.simulator.serving.scenarios import ample, scenario_for
 from oarlock.simulator.serving.timing import LLAMA_70B_A100
 from oarlock.simulator.serving.workload import read_rates, read_requests
 
-_SERVING_REQUESTS, _CLUSTER_REQUESTS = 150_000, 600_000
+_SERVING_REQUESTS, _CLUSTER_REQUESTS = 250_000, 600_000
 """How many requests a rate curve gives when no peak is chosen, so that a run takes minutes."""
 
 

@@ -9,7 +9,7 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -214,21 +214,22 @@ class Fleet:
         for engine in decodes:
             if engine.next_answer_at <= now:
                 engine.advance(now)
-        demand = Demand(self._prompts[request], prefix=blocks[request] if blocks else (), block_tokens=BLOCK_TOKENS)
+        demand = Demand(self._prompts[request], None, blocks[request] if blocks else (), BLOCK_TOKENS)
         free = partners or [engine for engine in decodes if engine.free_at <= now] or decodes
-        short_list = [min(decodes if partners else free, key=_RESERVED), min(free, key=_FREE_AT)]
-        if blocks and len(free) > 1:
-            short_list.append(max(free, key=lambda engine: engine.prefixes.matched(demand.prefix)))
-        route = choose(short_list, demand, now, self._plan)
-        assert route and isinstance(route.decode, Engine)
-        if route.wait > 1e-3 and blocks:  # Those behind it in the router's queue would take the free engine.
-            route = choose(short_list[:2], demand, now, self._plan)
-            assert route and isinstance(route.decode, Engine)
-        decode, computer = route.decode, route.prefill or route.decode
-        assert isinstance(computer, Engine)
-        if route.wait > 1e-3:
-            self.short_of_room = decode.room_wait(demand) > 0
-            return False
+        decode, computer = min(decodes if partners else free, key=_RESERVED), min(free, key=_FREE_AT)
+        # An idle prefill engine beside a decode engine with a batch to protect leaves nothing to choose.
+        if blocks or not partners or computer.free_at > now or decode.requests < 2 or decode.room_wait(demand):
+            short_list = [decode, computer]
+            if blocks and len(free) > 1:
+                short_list.append(max(free, key=lambda engine: engine.prefixes.matched(demand.prefix)))
+            route = choose(short_list, demand, now, self._plan)
+            if route and route.wait > 1e-3 and blocks:  # Those behind it in the queue would take the free engine.
+                route = choose(short_list[:2], demand, now, self._plan)
+            assert route
+            if route.wait > 1e-3:
+                self.short_of_room = route.decode.room_wait(demand) > 0
+                return False
+            decode, computer = cast(Engine, route.decode), cast(Engine, route.prefill or route.decode)
         tokens = demand.prompt_tokens
         if blocks:
             tokens = int(computer.prefill(demand)[0])

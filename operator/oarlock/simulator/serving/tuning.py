@@ -8,8 +8,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from oarlock.autoscaler.model import DECODE, PREFILL
 from oarlock.simulator.serving.fleet import Fleet, Scenario
 from oarlock.simulator.serving.policies import BASELINES, Utilisation, concurrency
@@ -68,11 +66,11 @@ def _candidates(first: dict[str, float], hours: Mapping[str, float], tried: list
 
 
 def _aim(tried: list[Tuned], pool: str, hours: float) -> float:
-    # A run in which prefill collapsed says nothing of decode, which got few of the requests.
-    served = [each for each in tried if pool == PREFILL or np.isfinite(each.outcome.first_token).mean() > 0.98]
-    points = [
-        (math.log(each.generosity[pool]), math.log(each.outcome.gpu_hours(pool) or 1e-9)) for each in served or tried
-    ]
+    # In a run that collapsed, one pool starved the other, whose hours then say nothing of its own generosity.
+    tolerable = max(3 * min(each.outcome.misses for each in tried), 0.05 * len(tried[0].outcome.missed))
+    leanest = min(each.generosity[pool] for each in tried if each.outcome.misses <= tolerable)
+    telling = [each for each in tried if each.outcome.misses <= tolerable or each.generosity[pool] < leanest]
+    points = [(math.log(each.generosity[pool]), math.log(each.outcome.gpu_hours(pool) or 1e-9)) for each in telling]
     wanted = math.log(hours)
     above = min((point for point in points if point[1] > wanted), default=None)
     below = max((point for point in points if point[1] <= wanted and (not above or point < above)), default=None)
@@ -82,7 +80,7 @@ def _aim(tried: list[Tuned], pool: str, hours: float) -> float:
     edge = above or max(points)
     # Where the curve has been flat, as it is at the minimum size, take longer strides.
     flat = sum(abs(point[1] - edge[1]) < 0.02 for point in points)
-    return math.exp(edge[0] + min(max((wanted - edge[1]) * flat**2, -2), 2))
+    return math.exp(edge[0] + min(max((wanted - edge[1]) * flat**2, -0.3 * flat), 0.7 * flat))
 
 
 def _first_guess(scenario: Scenario, name: str, form: str) -> dict[str, float]:
