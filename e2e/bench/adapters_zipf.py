@@ -12,7 +12,7 @@ import math
 import random
 import statistics
 import zlib
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
 from oarlock.simulator.serving.timing import LLAMA_8B_H200
@@ -27,14 +27,14 @@ LOAD_BOUND = 1.25
 
 @dataclass(frozen=True)
 class Scenario:
-    exponent: float = 1
-    room: int = 512
+    room: int
     """Adapters on each engine's disk."""
+    requests: int
+    exponent: float = 1
     slots: int = 8
     """Adapters in one batch."""
     rate: float = 60
     load_seconds: float = 0.3
-    requests: int = 40_000
     seed: int = 0
 
     def weights(self):
@@ -78,8 +78,17 @@ class BoundedHashing:
 POLICIES = {"oarlock": lambda: choose, "least-loaded": lambda: least_loaded, "bounded hashing": BoundedHashing}
 
 
+def figures_of(cold_loads, waits):
+    cuts = statistics.quantiles(waits, n=100)
+    return {"cold_share": cold_loads / len(waits), "ttft_p50": cuts[49], "ttft_p99": cuts[98]}
+
+
+def simulate(scenario, policy, by_recency=False):
+    return Run(scenario, policy, Recency if by_recency else Popularity).figures()
+
+
 class Recency:
-    """What vLLM itself does."""
+    """Drops the least recently used, as vLLM itself does."""
 
     def __init__(self):
         self._used, self._uses = {}, itertools.count()
@@ -98,7 +107,7 @@ class _Engine:
         self.held, self.users = set(), Counter()
         self.replica = Replica(name, kv_tokens=LLAMA_8B_H200.kv_tokens, adapter_slots=scenario.slots)
         self.batcher = Batcher(LLAMA_8B_H200, scenario.slots)
-        self.loading, self.unstarted = OrderedDict(), deque()
+        self.loading, self.unstarted = {}, deque()
         self.stretch = None  # of equal steps: its start, a step's seconds, and how many
 
     def take(self, sequence):
@@ -159,7 +168,7 @@ class _Engine:
 
 
 class Run:
-    def __init__(self, scenario, policy, eviction=Popularity):
+    def __init__(self, scenario, policy, eviction):
         self.scenario, self.now, self.measuring, self.cold_loads = scenario, 0.0, False, 0
         self._balancer, self._events, self._order = Balancer(POLICIES[policy]()), [], itertools.count()
         engines = [_Engine(self, str(number), eviction) for number in range(ENGINES)]
@@ -179,8 +188,7 @@ class Run:
             action(*arguments)
             self._assign()
         assert not self._asked
-        cuts = statistics.quantiles(self._waits, n=100)
-        return {"cold_share": self.cold_loads / len(self._waits), "ttft_p50": cuts[49], "ttft_p99": cuts[98]}
+        return figures_of(self.cold_loads, self._waits)
 
     def advanced(self, sequence):
         route = sequence.listener

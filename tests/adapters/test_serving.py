@@ -7,6 +7,7 @@ from oarlock_workers.adapters import changes
 from oarlock_workers.engine.popularity import Popularity
 from oarlock_workers.engine.shelf import Limits as ShelfLimits
 from oarlock_workers.router.names import MAX_LISTED, Limits
+from oarlock_workers.router.routing import Balancer, Demand, Replica
 from oarlock_workers.storage import StorageError
 from tests.adapters.catalogs import collect
 from tests.adapters.folders import peft_folder
@@ -293,3 +294,20 @@ async def test_the_list_of_models_stays_small(rig):
     await rig.start()
     async with rig.http.get("/v1/models") as response:
         assert len((await response.json())["data"]) == 1 + MAX_LISTED
+
+
+def test_a_rare_adapter_waits_for_the_replica_that_has_it_and_a_popular_one_spreads():
+    balancer, home, other = Balancer(), Replica("home", adapter_slots=4, adapters={"rare", "hot"}), Replica("other")
+    for replica in (home, other):
+        balancer.add(replica)
+
+    def route(adapter, now):
+        balancer.submit(Demand(100, adapter=adapter), now)
+        (chosen,) = balancer.assign(now)
+        balancer.finished(chosen, now)
+        return chosen.decode
+
+    for busy in "xyz":
+        home.first_token(home.begin(Demand(100, adapter=busy), 0), 0, measured=False)
+    assert {route("rare", now) for now in range(100, 2000, 100)} == {home}
+    assert [route("hot", 2000 + number / 10) for number in range(100)][::99] == [home, other]

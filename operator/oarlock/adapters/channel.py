@@ -37,18 +37,15 @@ async def tunnel_to(
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ApiError(0, f"no answer from the API server at {connection.server}: {error}") from None
 
-        async def send(data: bytes) -> None:
-            with contextlib.suppress(aiohttp.ClientError, ConnectionError):  # The reader finds out why.
-                await socket.send_bytes(_STDIN + data)
+        # Every caller waits for its reply, which bounds this queue.
+        outbox: asyncio.Queue[bytes] = asyncio.Queue()
 
-        tunnel = Tunnel(uri, lambda data: asyncio.run_coroutine_threadsafe(send(data), loop).result())
+        def send(data: bytes) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has ended, and the tunnel has told the caller.
+                loop.call_soon_threadsafe(outbox.put_nowait, data)
 
-        async def keep_alive() -> None:
-            while True:
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
-                await send(PING)
-
-        tasks = [asyncio.create_task(_read(socket, tunnel)), asyncio.create_task(keep_alive())]
+        tunnel = Tunnel(uri, send)
+        tasks = [asyncio.create_task(_read(socket, tunnel)), asyncio.create_task(_write(socket, outbox))]
         try:
             await asyncio.to_thread(tunnel.greet)
             yield tunnel
@@ -57,6 +54,17 @@ async def tunnel_to(
             for task in tasks:
                 task.cancel()
             await socket.close()
+
+
+async def _write(socket: aiohttp.ClientWebSocketResponse, outbox: asyncio.Queue[bytes]) -> None:
+    with contextlib.suppress(aiohttp.ClientError, ConnectionError):  # The reader finds out why.
+        while True:
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    data = await outbox.get()
+            except TimeoutError:
+                data = PING
+            await socket.send_bytes(_STDIN + data)
 
 
 async def _read(socket: aiohttp.ClientWebSocketResponse, tunnel: Tunnel) -> None:

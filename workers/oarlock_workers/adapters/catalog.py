@@ -241,6 +241,8 @@ class Catalog:
                     return _upload_and_commit(log, adapter, origin, share, allowed)
                 except (_Collected, ObjectNotFound):
                     continue
+                except OSError as error:
+                    raise AdapterError(f"can't read {adapter.weights}: {error.strerror}") from None
         raise AdapterError(f"gc keeps removing the upload of {name} before it ends: give gc a longer grace")
 
 

@@ -26,7 +26,7 @@ from oarlock_workers.storage import Found, Location, ObjectNotFound, StorageErro
 
 VERSION = 1
 KEEP_ALIVE_SECONDS = 20
-"""The near end sends `PING` this often. The far end exits when it has heard nothing for much longer."""
+"""An idle near end sends `PING` this often. The far end exits when it has heard nothing for much longer."""
 _CHUNK_BYTES = 1 << 20
 _PAGE = 1000
 _THREADS = 32
