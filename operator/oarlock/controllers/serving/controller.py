@@ -77,8 +77,8 @@ class ServingController(Controller[ServingDeployment]):
         await self._autoscalers.reconcile(resource, target or stable)
         if proven and stable and stable.name != proven.name:
             await context.children.delete(resource, CONTROLLER_REVISION, f"{resource.name}-{stable.name}")
-        settled = findings[-1].reason == COMPLETE
-        context.wake(resource, _SECRET_SECONDS if settled else _LOOK_AGAIN_SECONDS)  # Some causes show only in events.
+        if findings[-1].reason != COMPLETE:
+            context.wake(resource, _LOOK_AGAIN_SECONDS)  # Some causes show only in events.
 
     async def _prepare(self, deployment: ServingDeployment) -> tuple[Revision | None, Problem | None]:
         """The revision that the spec asks for. Until there is one, what runs goes on serving."""
@@ -143,9 +143,11 @@ class ServingController(Controller[ServingDeployment]):
         return None
 
     async def _ensure_secrets(self, deployment: ServingDeployment) -> None:
-        """The operator can't read Secrets. It offers new ones now and then, and those that exist stay as they are."""
+        """The operator can't read Secrets. It offers new ones while pods may lack them, and those that exist stay."""
         generation, made_at = self._secrets_made.get(deployment.uid, (0, 0))
-        if generation == deployment.metadata.generation and time.monotonic() - made_at < _SECRET_SECONDS - 1:
+        progress = deployment.status.condition("Progressing")
+        due = progress and progress.reason != COMPLETE and time.monotonic() - made_at >= _SECRET_SECONDS
+        if generation == deployment.metadata.generation and not due:
             return
         wanted = {names.token_secret(deployment): "token"}
         if deployment.spec.api_key_secret_ref is None:
