@@ -110,9 +110,7 @@ _SERVING_PANELS = [
     Panel(
         "Prefix cache hits",
         "percentunit",
-        {
-            "{{pool}}": f"{_rate('vllm:prefix_cache_hits_total', 'pool')} / {_rate('vllm:prefix_cache_queries_total', 'pool')}"
-        },
+        {"{{pool}}": " / ".join(_rate(f"vllm:prefix_cache_{each}_total", "pool") for each in ("hits", "queries"))},
     ),
     Panel("KV cache in use", "percentunit", {"{{pool}}": f"avg by (pool) (vllm:kv_cache_usage_perc{{{_SERVING}}})"}),
     Panel(

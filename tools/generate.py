@@ -1,4 +1,4 @@
-"""`make generate` rewrites every committed file that is made from something else. A test fails if one is out of date."""
+"""`make generate` rewrites the committed files that are made from others. A test fails if one is out of date."""
 
 import subprocess
 from pathlib import Path
