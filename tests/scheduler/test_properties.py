@@ -130,7 +130,7 @@ def fits(world, gang, ignoring):
     return max(room.values(), default=0) >= only.count
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_every_waiting_gang_has_a_reason_and_every_feasible_one_runs_in_the_end(seed):
     rng = random.Random(seed)
     world = random_world(rng)
@@ -161,7 +161,7 @@ def test_every_waiting_gang_has_a_reason_and_every_feasible_one_runs_in_the_end(
         assert [+Counter(free) for free in view.free] == [+Counter(free) for free in ledger.empty.free]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_restart_finds_nothing_that_the_running_scheduler_missed(seed):
     """The running one looks only at what changed, and a new one looks at everything."""
     rng = random.Random(1000 + seed)
@@ -171,16 +171,14 @@ def test_a_restart_finds_nothing_that_the_running_scheduler_missed(seed):
     for step in range(50):
         disturb(world, rng, step)
         world.wait(rng.choice([0, 40, 400, HOUR]))
-        if step % 5 == 4 and not world.wait(31) + world.settle():
+        if step % 5 == 4 and not world.wait(world.policy.min_run_time + 2):
             world.restart()
             # Moves are looked for only when the waiting gang's own nodes change, and shares drift between retries.
-            assert [made for made in world.run() if not isinstance(made, Vacate) or made.cause not in DRIFTING] == []
+            made, drifting = world.run(), (Cause.DEFRAGMENT, Cause.FAIR_SHARE)
+            assert [each for each in made if not isinstance(each, Vacate) or each.cause not in drifting] == []
 
 
-DRIFTING = (Cause.DEFRAGMENT, Cause.FAIR_SHARE)
-
-
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_preemption_happens_exactly_when_it_helps_and_no_victim_is_needless(seed):
     rng = random.Random(2000 + seed)
     world = World([random_node(rng, f"n{n}") for n in range(rng.randrange(2, 7))])

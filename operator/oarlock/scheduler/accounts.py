@@ -21,7 +21,7 @@ class Account:
         """Whether a gang that waited on this quota should try again."""
         self.was_borrowing = False
         self._half_life = half_life
-        self._history = history
+        self._history = self._latest = history
         self._level = history.average if history else 0.0
         self.configure(queue)
 
@@ -68,8 +68,12 @@ class Account:
         return not self.guarantees(tuple(item for item in self.staying.items() if item[1]), 0)
 
     def usage(self, now: float) -> Usage:
-        average, at = self._history or (0.0, now)
-        return Usage(self._level + (average - self._level) * 0.5 ** (max(now - at, 0) / self._half_life), now)
+        if self._latest is None or self._latest.at != now:
+            average, at = self._history or (0.0, now)
+            self._latest = Usage(
+                self._level + (average - self._level) * 0.5 ** (max(now - at, 0) / self._half_life), now
+            )
+        return self._latest
 
     def settle(self, now: float) -> None:
         """Close the stretch of constant use that ends now."""
@@ -91,11 +95,10 @@ class Accounts:
         """The account that pays for a gang, and the reason if the gang may not start."""
         if not self.named:
             return self.implicit, None
-        if gang.queue:
-            account = self.named.get(gang.queue)
-            if account is None:
-                return self.implicit, Reason.UNKNOWN_QUEUE
-            return (account, None) if account.allows(gang.namespace) else (self.implicit, Reason.NAMESPACE_NOT_ALLOWED)
+        account = self.named.get(gang.queue)
+        if account and account.allows(gang.namespace):
+            return account, None
+        refusal = Reason.NAMESPACE_NOT_ALLOWED if account else Reason.UNKNOWN_QUEUE if gang.queue else None
         own = [name for name, account in self.named.items() if gang.namespace in (account.queue.namespaces or ())]
         account = self.named.get(min(own) if own and DEFAULT_QUEUE not in own else DEFAULT_QUEUE)
-        return account if account and account.allows(gang.namespace) else self.implicit, None
+        return account if account and account.allows(gang.namespace) else self.implicit, refusal

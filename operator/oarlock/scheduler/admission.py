@@ -7,52 +7,54 @@ from collections import Counter
 from oarlock.scheduler.decisions import Action, Cause, Outcome, Place, Purpose, Seat, Vacate
 from oarlock.scheduler.filing import file_gangs, set_reason, vacate
 from oarlock.scheduler.gangs import GangState
-from oarlock.scheduler.lines import Line
+from oarlock.scheduler.lines import Entry, Line
 from oarlock.scheduler.model import Pod
-from oarlock.scheduler.nodes import ALL
+from oarlock.scheduler.nodes import ALL, mask_of
 from oarlock.scheduler.placement import Picks, in_rank_order, place, still_fit
 from oarlock.scheduler.planner import Plan
-from oarlock.scheduler.preemption import find_plan
+from oarlock.scheduler.preemption import find_later_plan, find_plan
 from oarlock.scheduler.reservations import reserve, room_for
 from oarlock.scheduler.resources import add_to
 from oarlock.scheduler.rights import Claim, claim_of
-from oarlock.scheduler.snapshot import Snapshot
+from oarlock.scheduler.snapshot import Reservation, Snapshot
 from oarlock.scheduler.victims import Harm, Survey
 
-Rank = tuple[bool, bool, bool, int, float, bool, float, float, str]
+Precedence = tuple[bool, bool, bool, int, float]
 
 
-def rank(snapshot: Snapshot, line: Line, state: GangState, now: float) -> Rank:
-    """The order in which waiting gangs are served. Less goes first."""
-    _, (service, since, _, _), _ = snapshot.waiting.of[state]
-    overdue = since <= now - snapshot.policy.overdue_after
+def precedence(snapshot: Snapshot, line: Line, state: GangState, now: float) -> Precedence:
+    """The part of the order that all gangs in a line share. Less goes first."""
+    share = line.account.share(now) if snapshot.accounts.named else 0.0
     return (
         state.hold is None,
         not state.members,
         not line.account.guarantees(line.need.total),
         -state.gang.priority,
-        line.account.share(now) if snapshot.accounts.named else 0.0,
-        not overdue,
-        since if overdue else service,
-        since,
-        state.key,
+        share,
     )
+
+
+def _rank(snapshot: Snapshot, line: Line, state: GangState, now: float) -> tuple[Precedence, bool, Entry]:
+    """Then overdue gangs, the longest wait first, and then the rest, the least service first."""
+    _, by_service, by_wait = snapshot.waiting.of[state]
+    overdue = by_wait[0] <= now - snapshot.policy.overdue_after
+    return precedence(snapshot, line, state, now), not overdue, by_wait if overdue else by_service
 
 
 def admit(snapshot: Snapshot, lines: list[Line], now: float, outcome: Outcome) -> None:
     overdue_since = now - snapshot.policy.overdue_after
-    heap = [(rank(snapshot, line, line.head(overdue_since), now), order, line) for order, line in enumerate(lines)]
+    heap = [(_rank(snapshot, line, line.head(overdue_since), now), order, line) for order, line in enumerate(lines)]
     heapq.heapify(heap)
     while heap:
         _, order, line = heapq.heappop(heap)
         while line.by_wait:
             state = line.head(overdue_since)
-            if heap and (current := rank(snapshot, line, state, now)) > heap[0][0]:
+            if heap and (current := _rank(snapshot, line, state, now)) > heap[0][0]:
                 heapq.heappush(heap, (current, order, line))
                 break
             if not _serve(snapshot, line, state, now, outcome):
                 break
-            if state in snapshot.reservations:
+            if state in snapshot.reservations or state in snapshot.earmarks:
                 reserve(snapshot, now)
     file_gangs(snapshot, now, outcome)
 
@@ -105,7 +107,7 @@ def _serve(snapshot: Snapshot, line: Line, state: GangState, now: float, outcome
     standing = (claim.guaranteed, claim.overdue, claim.level, quota_now, quota_soon, bool(kept))
     if standing != line.standing or ((line.focus or line.eased) and not quota_soon):
         line.standing, line.focus = standing, ALL
-    if not line.focus or line.suitable is False:
+    if not line.focus or line.home == 0:
         line.focus = 0
         return False
     unreserved = allowed
@@ -118,21 +120,36 @@ def _serve(snapshot: Snapshot, line: Line, state: GangState, now: float, outcome
     picks = None
     if quota_soon and ledger.leaving:
         picks = place(ledger.index, ledger.soon, need, allowed) or _outbid_holders(snapshot, claim, allowed)
-    if picks is None and (quota_soon or not kept):
-        line.survey = line.survey or Survey()
-        line.survey.known &= ~(ledger.touched | ledger.freed)
-        if plan := find_plan(snapshot, claim, line.survey, allowed, unreserved):
-            displace(snapshot, plan, state, now, outcome)
-            picks = plan.picks
+    if picks is None and (quota_soon or not kept) and not line.exhausted:
+        picks = _preempt(snapshot, line, claim, allowed, unreserved, outcome)
     if picks:
         ledger.hold(state, picks)
         snapshot.waiting.leave(state)
         snapshot.dirty[state] = None
         return True
     line.focus = 0
+    line.exhausted |= claim.restrained and claim.plans_tried > 0
     if claim.restrained or (snapshot.reservations and snapshot.accounts.named):
         line.retry_at = min(line.retry_at, now + snapshot.policy.drift_interval)
     return False
+
+
+def _preempt(
+    snapshot: Snapshot, line: Line, claim: Claim, allowed: int, unreserved: int, outcome: Outcome
+) -> Picks | None:
+    """Gives victims their notice. If some are too young for it, keeps newer ones from taking their place instead."""
+    state, ledger = claim.state, snapshot.ledger
+    mature, young = line.surveys = line.surveys or (Survey(), Survey())
+    for survey in line.surveys:
+        survey.known &= ~(ledger.touched | ledger.freed)
+    if plan := find_plan(snapshot, claim, mature, allowed, unreserved):
+        displace(snapshot, plan, state, claim.now, outcome)
+        return plan.picks
+    if state not in snapshot.earmarks and (plan := find_later_plan(snapshot, claim, young, allowed)):
+        until = claim.now + snapshot.policy.min_run_time + 1
+        snapshot.earmarks[state] = Reservation(claim.need, True, mask_of(node for _, node in plan.picks), until)
+        snapshot.dirty[state] = None
+    return None
 
 
 def _serve_holder(snapshot: Snapshot, claim: Claim, allowed: int, outcome: Outcome) -> bool | None:

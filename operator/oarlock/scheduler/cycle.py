@@ -50,19 +50,21 @@ def _spread_news(snapshot: Snapshot, now: float) -> None:
     eased = {account for account in ledger.charged if account.eased}
     _settle_accounts(snapshot, now)
     freed, touched, version = ledger.freed, ledger.freed | ledger.touched, ledger.index.version
-    ledger.freed = ledger.touched = 0
+    reshaped, ledger.freed, ledger.touched, ledger.reshaped = ledger.reshaped, 0, 0, 0
     for line in snapshot.waiting.by_key.values():
         if line.version != version:
-            line.need, line.version, line.suitable = waiting_need(snapshot, line.by_wait[0][3]), version, None
-            line.focus, line.judged = line.focus | freed, False
+            line.need, line.version = waiting_need(snapshot, line.by_wait[0][3]), version
+            line.focus |= freed
+            if not line.home or line.home & reshaped:
+                line.home, line.judged = None, False
         if touched and line.retry_at < math.inf:
             line.retry_at = min(line.retry_at, now + _RETRY_RESTRAINED)
         if line.retry_at <= now:
-            line.retry_at, line.focus, line.survey = math.inf, ALL, None
+            line.retry_at, line.focus, line.surveys, line.exhausted = math.inf, ALL, None, False
         line.focus |= freed & line.need.scope
         line.touched, line.eased = touched, line.account in eased
-        if line.survey:
-            line.survey.known &= ~touched
+        for survey in line.surveys or ():
+            survey.known &= ~touched
     for line in list(snapshot.growing.by_key.values()):
         line.focus |= ALL if line.account in eased else freed & line.need.scope
         if line.version != version:
@@ -91,18 +93,37 @@ def _settle_accounts(snapshot: Snapshot, now: float) -> None:
 
 def _worth_trying(snapshot: Snapshot, now: float) -> list[Line]:
     overdue_since = now - snapshot.policy.overdue_after
+    lowest = min((standing.priority for standing in snapshot.victims.groups), default=math.inf)
     lines = []
     for line in snapshot.waiting.by_key.values():
         since, _, _, oldest = line.by_wait[0]
+        worth: object
         if oldest.hold:
-            elsewhere = line.focus & snapshot.ledger.free.fitting(line.need.wants[0].requests)
-            worth = elsewhere or line.eased or (line.focus | line.touched) & oldest.hold.mask
+            worth = _gained_room(snapshot, line) or line.eased or (line.focus | line.touched) & oldest.hold.mask
+        elif line.newcomers or (since <= overdue_since) != line.overdue:
+            worth = True
+        elif line.focus or line.eased:
+            worth = (
+                lowest <= oldest.gang.priority
+                or _gained_room(snapshot, line)
+                or (line.eased and line.account.limit)
+                or line.account.guarantees(line.need.total)
+            )
+            line.focus = line.focus if worth else 0
         else:
-            worth = line.focus or line.eased or line.newcomers or (since <= overdue_since) != line.overdue
+            continue
         line.overdue = since <= overdue_since
         if worth:
             lines.append(line)
     return lines
+
+
+def _gained_room(snapshot: Snapshot, line: Line) -> bool:
+    if not line.focus:
+        return False
+    return line.focus == ALL or any(
+        line.focus & snapshot.ledger.soon.fitting(want.requests) for want in line.need.wants
+    )
 
 
 def _has_news(snapshot: Snapshot) -> bool:
@@ -126,6 +147,8 @@ def _wake_at(snapshot: Snapshot, now: float) -> float | None:
                 wake_at = min(wake_at, since + wait + _TICK)
         if line.retry_at < wake_at:
             wake_at = line.retry_at
+    for earmark in snapshot.earmarks.values():
+        wake_at = min(wake_at, earmark.until)
     if _has_news(snapshot):
         return now
     return wake_at if wake_at < math.inf else None

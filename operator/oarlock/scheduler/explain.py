@@ -2,12 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 
-from oarlock.scheduler.admission import Rank, rank
+from oarlock.scheduler.admission import precedence
 from oarlock.scheduler.capacity import Capacity
 from oarlock.scheduler.decisions import Explanation, Reason
 from oarlock.scheduler.filing import waiting_need
 from oarlock.scheduler.gangs import GangState
-from oarlock.scheduler.lines import Entry, Line
+from oarlock.scheduler.lines import Line
 from oarlock.scheduler.need import Need, Want
 from oarlock.scheduler.placement import pick, place
 from oarlock.scheduler.reservations import room_for
@@ -43,28 +43,29 @@ def explain(snapshot: Snapshot, gang: str, now: float) -> Explanation | None:
 def _position(snapshot: Snapshot, state: GangState, now: float) -> tuple[int, int]:
     if state not in snapshot.waiting.of:
         return 0, 0
-    own = rank(snapshot, snapshot.waiting.of[state][0], state, now)
     ahead = waiting = 0
     for line in snapshot.waiting.by_key.values():
         if line.account is state.account:
             waiting += len(line.by_wait)
-            ahead += _count_ahead(snapshot, line, own, now)
+            ahead += _count_ahead(snapshot, line, state, now)
     return ahead + 1, waiting
 
 
-def _count_ahead(snapshot: Snapshot, line: Line, own: Rank, now: float) -> int:
-    """By bisection, since a status is written for each of thousands of gangs."""
-
-    def rank_of(entry: Entry) -> Rank:
-        return rank(snapshot, line, entry[3], now)
-
-    overdue = bisect_right(line.by_wait, now - snapshot.policy.overdue_after, key=lambda entry: entry[0])
-    ahead = bisect_left(line.by_wait, own, hi=overdue, key=rank_of)
-    if ahead < overdue:
-        return ahead
+def _count_ahead(snapshot: Snapshot, line: Line, state: GangState, now: float) -> int:
+    """Mostly by bisection, since a status is written for each of thousands of gangs."""
+    own_line, by_service, by_wait = snapshot.waiting.of[state]
+    own, theirs = precedence(snapshot, own_line, state, now), precedence(snapshot, line, line.by_wait[0][3], now)
+    if own != theirs:
+        return len(line.by_wait) if theirs < own else 0
+    overdue_since = now - snapshot.policy.overdue_after
+    if by_wait[0] <= overdue_since:
+        return bisect_left(line.by_wait, by_wait)
+    overdue = bisect_right(line.by_wait, overdue_since, key=lambda entry: entry[0])
     if not overdue:
-        return bisect_left(line.by_service, own, key=rank_of)
-    return overdue + sum(rank_of(entry) < own for entry in line.by_wait[overdue:])
+        return bisect_left(line.by_service, by_service)
+    return overdue + sum(
+        entry[1] > overdue_since for entry in line.by_service[: bisect_left(line.by_service, by_service)]
+    )
 
 
 def _refused(snapshot: Snapshot, state: GangState) -> tuple[str, str]:
@@ -136,7 +137,10 @@ def _no_room(snapshot: Snapshot, state: GangState, need: Need, now: float) -> tu
     if place(ledger.index, ledger.free, need):
         allowed, _ = room_for(snapshot, claim_of(snapshot, state, need, now))
         kept = "nodes are" if ~allowed & need.scope else "quota is"
-        return f"{why}, and the free {kept} kept for a job that has waited longer.", "It can start after that job."
+        return (
+            f"{why}, and the free {kept} kept for a job that has waited longer or ranks higher.",
+            "It can start after that job.",
+        )
     want = need.wants[0]
     room = _room(snapshot, ledger.free, need)
     if room < want.pods:
@@ -146,7 +150,9 @@ def _no_room(snapshot: Snapshot, state: GangState, need: Need, now: float) -> tu
             why += f": {free} GPUs are free, but {_obstacle(ledger.free, want, need.scope)}"
     else:
         why += ", and there is no room for them all together"
-    if not place(ledger.index, ledger.eventually, need):
+    if state in snapshot.earmarks:
+        remedy = "It will take the place of running jobs once they have had their minimum run time."
+    elif not place(ledger.index, ledger.eventually, need):
         remedy = "Pods that don't finish by themselves, or aren't Oarlock's, are in the way: remove some, or add nodes."
     elif state in snapshot.reservations and (nodes := snapshot.reservations[state].nodes):
         remedy = f"It has reserved {_count(nodes.bit_count(), 'node')}, and starts when the jobs there finish or yield."

@@ -121,7 +121,7 @@ def _file_waiting(snapshot: Snapshot, state: GangState, now: float, outcome: Out
         set_reason(state, state.refusal or Reason.PODS_LEAVING, outcome)
         return math.inf if state.refusal else busy_until
     gang = state.gang
-    alone = state.key if state.hold or state in snapshot.reservations else None
+    alone = state.key if state.hold or state in snapshot.reservations or state in snapshot.earmarks else None
     key = (state.kind, state.account, gang.priority, gang.may_preempt, gang.can_yield and gang.preemptible, alone)
     line = _line(snapshot, snapshot.waiting, key, state, snapshot.fresh_need(state))
     snapshot.waiting.join(state, line, state.attained(now, snapshot.policy), state.waiting_since(now))
@@ -151,7 +151,7 @@ def _file_growing(snapshot: Snapshot, state: GangState, now: float) -> float:
     need = growth_need(snapshot, state)
     alone = state.key if part.shape.apart else None
     key = (state.account, state.gang.priority, state.gang.may_preempt, part.shape, need.total, need.scope, alone)
-    snapshot.growing.join(state, _line(snapshot, snapshot.growing, key, state, need), state.present_size(), 0.0)
+    snapshot.growing.join(state, _line(snapshot, snapshot.growing, key, state, need), state.present_size, 0.0)
     return math.inf
 
 
@@ -163,16 +163,19 @@ def _file_victim(snapshot: Snapshot, state: GangState, started_at: float, now: f
     """Returns when its standing will next change."""
     gang, policy, ledger = state.gang, snapshot.policy, snapshot.ledger
     standings = [Standing(Harm.SHRINK, gang.priority, None, state.account)] if state.surplus() else []
-    changes_at = started_at + policy.min_run_time
-    if changes_at <= now:
-        level, changes_at = None, math.inf
-        harm = Harm.EVICT_PROTECTED if not gang.preemptible else Harm.YIELD if gang.can_yield else Harm.EVICT
-        if harm is Harm.YIELD:
-            changes_at = state.pausable_at(now, policy) + 1
-            if changes_at <= now + 1:
-                level, changes_at = state.level(now, policy), state.next_level_at(now, policy)
-        standings.append(Standing(harm, gang.priority, level, state.account))
-    if standings or state in snapshot.victims.of:
-        nodes = [ledger.index.numbers[pod.node] for pod in state.members.values()]
-        ledger.freed |= snapshot.victims.file(state, standings, nodes)
+    harm = Harm.EVICT_PROTECTED if not gang.preemptible else Harm.YIELD if gang.can_yield else Harm.EVICT
+    level, changes_at = None, math.inf
+    if harm is Harm.YIELD:
+        pausable_at = state.pausable_at(now, policy)
+        level, changes_at = (0, math.inf) if pausable_at <= now else (None, pausable_at + 1)
+    young = now < started_at + policy.min_run_time
+    if young:
+        changes_at = started_at + policy.min_run_time
+    elif level is not None:
+        level, changes_at = state.level(now, policy), state.next_level_at(now, policy)
+    standings.append(Standing(harm, gang.priority, level, state.account, young))
+    nodes = [ledger.index.numbers[pod.node] for pod in state.members.values()]
+    offered = snapshot.victims.file(state, standings, nodes)
+    if not young or state.surplus() or state.seated_at != now:
+        ledger.freed |= offered
     return changes_at

@@ -11,8 +11,10 @@ from oarlock.scheduler.model import Gang, Part, Pod, Policy
 from oarlock.scheduler.placement import Picks
 from oarlock.scheduler.resources import size_of
 
-_WAIT_PER_RUN = 0.05
+_WAIT_PER_RUN = 0.1
 """Each hour run adds this much to the wait that makes a gang overdue, so that a job of months keeps taking turns."""
+_OVERDUE_SOON = 0.8
+"""A gang that has used this much of its allowed wait isn't paused by equals: it would soon pause them in turn."""
 _LEVEL_RATIO = 4.0
 """Service is compared in steps of this ratio, so that two gangs trade places a few times at most, not continually."""
 _LEAST_RUN = 60.0
@@ -38,6 +40,7 @@ class GangState:
     counts: dict[str, int] = field(default_factory=dict)
     size: float = 0.0
     """Of its minimum, in GPUs."""
+    present_size: float = 0.0
     elastic: Part | None = None
     kind: Hashable = None
     """Equal for gangs that placement can't tell apart."""
@@ -73,9 +76,6 @@ class GangState:
     def surplus(self) -> int:
         return max(self.counts.get(self.elastic.name, 0) - self.elastic.count, 0) if self.elastic else 0
 
-    def present_size(self) -> float:
-        return sum(size_of(part.shape.requests) * self.counts.get(part.name, 0) for part in self.gang.parts)
-
     def ran(self, now: float) -> float:
         return self.service if self.started_at is None else self.service + max(now - self.started_at, 0)
 
@@ -95,5 +95,5 @@ class GangState:
 
     def pausable_at(self, now: float, policy: Policy) -> float:
         """When a running gang has earned enough to take another wait without being overdue at once."""
-        lacking = now - self.waiting_since(now) - policy.overdue_after + policy.min_run_time
+        lacking = now - self.waiting_since(now) - policy.overdue_after * _OVERDUE_SOON
         return now + lacking / _WAIT_PER_RUN

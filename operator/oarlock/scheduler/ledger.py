@@ -6,7 +6,7 @@ from oarlock.scheduler.gangs import GangState, Hold
 from oarlock.scheduler.model import Node, Pod
 from oarlock.scheduler.nodes import NodeIndex, mask_of
 from oarlock.scheduler.placement import Picks
-from oarlock.scheduler.resources import add_to, as_requests
+from oarlock.scheduler.resources import add_to, as_requests, size_of
 
 
 class Ledger:
@@ -28,6 +28,8 @@ class Ledger:
         """Nodes that may offer more than they did, since the waiting gangs last looked."""
         self.touched = 0
         """Nodes that changed in any way since then."""
+        self.reshaped = 0
+        """Those of them whose Node object changed."""
         self.charged: dict[Account, None] = {}
         self._pod_counts: list[int] = []
         self._views = (self.free, self.soon, self.eventually, self.empty)
@@ -41,6 +43,7 @@ class Ledger:
                     for view in self._views:
                         view.resize(number, as_requests(version.allocatable), times)
             self.index.replace(number, node)
+            self.reshaped |= 1 << number
             self.freed |= 1 << number
         self._forget_if_unused(name, number)
 
@@ -115,6 +118,7 @@ class Ledger:
         self._note(account, eased=times < 0)
         if pod.leaves_by is None:
             state.counts[pod.part] = state.counts.get(pod.part, 0) + times
+            state.present_size = round(state.present_size + size_of(requests) * times, 9)
             if times > 0:
                 state.members[key], self.residents[number][key] = pod, state
             else:

@@ -13,7 +13,7 @@ from oarlock.scheduler.accounts import Account
 from oarlock.scheduler.gangs import GangState
 from oarlock.scheduler.ledger import Ledger
 from oarlock.scheduler.need import Need
-from oarlock.scheduler.nodes import ALL
+from oarlock.scheduler.nodes import ALL, mask_of
 from oarlock.scheduler.placement import place
 from oarlock.scheduler.victims import Survey
 
@@ -41,16 +41,19 @@ class Line:
     """The rights that the head had at the last failure."""
     retry_at: float = math.inf
     """Finite if a budget or a fair share held it back."""
-    suitable: bool | None = None
-    """Whether the need fits the cluster when it is empty. Worked out at the first failure."""
+    home: int | None = None
+    """Nodes that would hold the need if they were empty, or 0 if none would. Worked out at the first failure."""
+    exhausted: bool = False
+    """A search for victims looked at every node in vain, so none is made before `retry_at`."""
     judged: bool = False
     """Whether its gangs' reasons were given since the nodes last changed."""
-    survey: Survey | None = None
+    surveys: tuple[Survey, Survey] | None = None
+    """For the victims that it may take now, and for those that it may take after their minimum run time."""
 
     def is_suitable(self, ledger: Ledger) -> bool:
-        if self.suitable is None:
-            self.suitable = place(ledger.index, ledger.empty, self.need) is not None
-        return self.suitable
+        if self.home is None:
+            self.home = mask_of(node for _, node in place(ledger.index, ledger.empty, self.need) or ())
+        return bool(self.home)
 
     def head(self, overdue_since: float) -> GangState:
         oldest = self.by_wait[0]

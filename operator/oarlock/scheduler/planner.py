@@ -14,7 +14,7 @@ from oarlock.scheduler.gangs import GangState
 from oarlock.scheduler.need import Want
 from oarlock.scheduler.nodes import bits
 from oarlock.scheduler.placement import Picks, crowded, pick
-from oarlock.scheduler.resources import Requests, add_to, size_of
+from oarlock.scheduler.resources import Requests, add_to
 from oarlock.scheduler.trial import Offer, Taken, Trial
 from oarlock.scheduler.victims import Harm
 
@@ -44,8 +44,7 @@ class Planner:
             if self._merge_by_gang():
                 self._let_off()
             picks = [(want.part, node) for want, nodes in zip(self._wants, self._seated, strict=True) for node in nodes]
-            victims = list(self._trial.taken)
-            plan = Plan(self._cost([(taken.offer, len(taken.pods)) for taken in victims], whole=True), picks, victims)
+            plan = Plan(self._plan_cost(), picks, list(self._trial.taken))
         for which, nodes in enumerate(self._seated):
             for node in list(nodes):
                 self._unseat(which, node)
@@ -85,7 +84,7 @@ class Planner:
         for offer in chosen[-2::-1]:
             if self._enough(free, rest := [other for other in chosen if other is not offer], want.requests):
                 chosen = rest
-        cost = self._cost([(offer, len(offer.here)) for offer in chosen])
+        cost = self._node_cost(chosen)
         return cost, chosen + [offer for offer in offers if offer not in chosen]
 
     def _enough(self, free: dict[str, int], offers: list[Offer], requests: Requests) -> bool:
@@ -188,28 +187,30 @@ class Planner:
             nodes[:] = wanted
 
     def _own_cost(self, offer: Offer) -> Cost:
-        return self._cost([(offer, len(offer.here))])
+        return self._node_cost([offer])
 
-    def _cost(self, offers: list[tuple[Offer, int]], whole: bool = False) -> Cost:
+    def _node_cost(self, offers: list[Offer]) -> Cost:
+        """A gang that frees several of the nodes that are needed is charged to each of them in part."""
         worst, amount = _FREE
-        for offer, pods in offers:
-            state, now = offer.state, self._claim.now
+        for offer in offers:
+            state, here = offer.state, len(offer.here)
             worst = max(worst, (offer.harm, state.gang.priority))
-            if offer.harm is Harm.SHRINK:
-                assert state.elastic
-                amount += size_of(state.elastic.shape.requests) * pods / state.present_size()
-                continue
-            size = state.present_size()
-            if offer.harm is Harm.YIELD:
-                price = size / state.attained(now, self._trial.snapshot.policy)
-            else:
-                price = size * (state.ran(now) - state.service + 1)
-            amount += (
-                price
-                if whole
-                else price / max(min(size, self._claim.need.size) * len(state.members) / (size * pods), 1)
-            )
+            useful = min(self._claim.need.size / state.present_size, 1) * len(state.members) / here
+            amount += self._price(offer, here) / (1 if offer.harm is Harm.SHRINK else max(useful, 1))
         return worst, amount
+
+    def _plan_cost(self) -> Cost:
+        victims = self._trial.taken
+        worst = max(((taken.offer.harm, taken.offer.state.gang.priority) for taken in victims), default=_FREE[0])
+        return worst, sum(self._price(taken.offer, len(taken.pods)) for taken in victims)
+
+    def _price(self, offer: Offer, pods: int) -> float:
+        state, now = offer.state, self._claim.now
+        if offer.harm is Harm.SHRINK:
+            return pods / len(state.members)  # The largest gang misses a member least.
+        if offer.harm is Harm.YIELD:
+            return state.present_size * (1 + 1 / (state.ran(now) + 1000))  # Its GPUs; of equals, the oldest.
+        return state.present_size * (state.ran(now) - state.service + 1)  # The GPU-seconds that it may lose.
 
 
 def freed_by(free: dict[str, int], offers: list[Offer]) -> dict[str, int]:

@@ -26,13 +26,21 @@ _DOMAINS_DEFRAGMENTED = 8
 
 def find_plan(snapshot: Snapshot, claim: Claim, survey: Survey, allowed: int, unreserved: int) -> Plan | None:
     """Shrinking alone if that is enough, else moving if that is, else pausing and evicting."""
-    if not snapshot.victims.groups or not claim.state.gang.may_preempt:
+    if not claim.state.gang.may_preempt:
         return None
     causes = takeable(snapshot, claim)
     plan = _take(Trial(snapshot, claim, causes), survey, allowed) if causes else None
     if claim.growing or (plan and plan.cost[0][0] <= Harm.SHRINK):
         return plan
     return _defragment(snapshot, claim, causes, allowed, unreserved) or plan
+
+
+def find_later_plan(snapshot: Snapshot, claim: Claim, survey: Survey, allowed: int) -> Plan | None:
+    """A plan that only the minimum run time of some of its victims stands in the way of."""
+    causes = takeable(snapshot, claim, later=True)
+    if not any(group.standing.young for group in causes):
+        return None
+    return _take(Trial(snapshot, claim, causes), survey, allowed)
 
 
 def _take(trial: Trial, survey: Survey, allowed: int) -> Plan | None:
@@ -86,6 +94,7 @@ def _take_among(trial: Trial, survey: Survey, masks: list[int]) -> Plan | None:
             candidates |= sample
         if candidates == tried:
             return None
+        trial.claim.plans_tried += 1
         if plan := Planner(trial, masks).plan(candidates):
             return plan
         spare, tried = spare * 8, candidates
@@ -142,6 +151,8 @@ def _defragment(
     shrinkable = {group: cause for group, cause in causes.items() if group.standing.harm is Harm.SHRINK}
     trial = Trial(snapshot, claim, shrinkable | movable(snapshot, claim), unreserved)
     occupied = _union([group.mask for group in trial.causes])
+    if not occupied & allowed & need.scope:
+        return None
     size = sum(want.pods for want in need.wants) + _SPARE_NODES // 2
     for option in need.options:
         groups = [group & occupied & allowed & _union(option) for group in ledger.soon.emptiest()]

@@ -1,10 +1,12 @@
 """Keeping nodes and quota for a gang that smaller ones would otherwise overtake for ever.
 
 No job's duration is known, so a reservation can't promise a time. It takes the emptiest nodes, trades them for
-emptier ones as those appear, and lets in only gangs that can be paused again.
+emptier ones as those appear, and lets in only gangs that can be paused again. An earmark lets in none, but
+lasts only for the minimum run time of the victims that are already there.
 """
 
 import dataclasses
+import math
 
 from oarlock.scheduler.accounts import Account
 from oarlock.scheduler.gangs import GangState
@@ -19,6 +21,8 @@ from oarlock.scheduler.snapshot import Reservation, Snapshot
 
 def reserve(snapshot: Snapshot, now: float) -> None:
     """At most one reservation in each queue's quota, and one among gangs that could use the same nodes."""
+    if snapshot.earmarks:
+        _end_earmarks(snapshot, now)
     since = now - snapshot.policy.reserve_after
     lines = [line for line in snapshot.waiting.by_key.values() if line.by_wait[0][0] <= since]
     before = snapshot.reservations
@@ -43,7 +47,7 @@ def reserve(snapshot: Snapshot, now: float) -> None:
         if not need.scope & contested and account.headroom(need.total, account.staying) > 0:
             nodes = _choose_nodes(snapshot, line, before.get(state))
         if nodes or quota:
-            after[state] = Reservation(need, quota, nodes, _closed(snapshot, state, nodes, now))
+            after[state] = Reservation(need, quota, nodes)
             accounts.add(account)
             contested |= need.scope if nodes else 0
     snapshot.reservations = after
@@ -53,40 +57,57 @@ def reserve(snapshot: Snapshot, now: float) -> None:
 def room_for(snapshot: Snapshot, claim: Claim) -> tuple[int, dict[str, int]]:
     """The nodes that the claim may use, and the quota that it must leave."""
     allowed, kept = ALL, dict[str, int]()
-    for holder, reservation in snapshot.reservations.items():
+    for holder, reservation in (*snapshot.reservations.items(), *snapshot.earmarks.items()):
         if _binds(snapshot, holder, reservation, claim):
             allowed &= ~reservation.nodes
-            if reservation.quota and holder.account is claim.state.account:
+            if reservation.quota and holder.account is claim.state.account and holder.account.limit:
                 add_to(kept, reservation.need.total)
     return allowed, kept
 
 
 def _binds(snapshot: Snapshot, holder: GangState, reservation: Reservation, claim: Claim) -> bool:
-    state, now = claim.state, claim.now
+    state, now, earmark = claim.state, claim.now, reservation.until < math.inf
+    higher = state.gang.priority > holder.gang.priority
     if claim.growing:
-        return reservation.closed or not holder.gang.may_preempt or state.gang.priority > holder.gang.priority
-    if state is holder or state.members or state.hold or state.gang.priority > holder.gang.priority:
+        return earmark or higher or not holder.gang.may_preempt
+    if state is holder or state.members or state.hold:
         return False
-    if state.account is not holder.account:
-        if claim.guaranteed and not holder.account.guarantees(reservation.need.total):
+    foreign = state.account is not holder.account
+    if foreign and claim.guaranteed != holder.account.guarantees(reservation.need.total):
+        return not claim.guaranteed and (earmark or not _can_backfill(snapshot, state, holder, now))
+    if higher:
+        return False
+    if state.gang.priority == holder.gang.priority:
+        if earmark and state in snapshot.reservations:
             return False
-        if state.gang.priority == holder.gang.priority and state.account.share(now) < holder.account.share(now):
+        if foreign and state.account.share(now) < holder.account.share(now):
             overdue = holder.waiting_since(now) <= now - snapshot.policy.overdue_after
             if not overdue or state.size >= holder.size:
                 return False
-    return reservation.closed or not (holder.gang.may_preempt and _will_yield(snapshot, state, now))
+    return earmark or not _can_backfill(snapshot, state, holder, now)
 
 
-def _will_yield(snapshot: Snapshot, state: GangState, now: float) -> bool:
-    return state.gang.can_yield and state.gang.preemptible and state.pausable_at(now, snapshot.policy) <= now
-
-
-def _closed(snapshot: Snapshot, state: GangState, nodes: int, now: float) -> bool:
-    """Backfill ends once it is all that is in the way, or each newcomer's minimum run time would keep the gang out."""
-    if state.waiting_since(now) > now - snapshot.policy.overdue_after:
+def _can_backfill(snapshot: Snapshot, state: GangState, holder: GangState, now: float) -> bool:
+    """Whether the holder could pause it again."""
+    gang = state.gang
+    if state.account is not holder.account and state.account.queue.guaranteed:
         return False
-    residents = {other for node in bits(nodes) for other in snapshot.ledger.residents[node].values()}
-    return all(other.gang.endless or _will_yield(snapshot, other, now) for other in residents)
+    return (
+        holder.gang.may_preempt
+        and gang.can_yield
+        and gang.preemptible
+        and state.pausable_at(now, snapshot.policy) <= now
+    )
+
+
+def _end_earmarks(snapshot: Snapshot, now: float) -> None:
+    before = snapshot.earmarks
+    snapshot.earmarks = {
+        state: earmark
+        for state, earmark in before.items()
+        if earmark.until > now and state in snapshot.waiting.of and not state.hold
+    }
+    _announce(snapshot, before, snapshot.earmarks)
 
 
 def _choose_nodes(snapshot: Snapshot, line: Line, before: Reservation | None) -> int:
@@ -114,9 +135,8 @@ def _announce(snapshot: Snapshot, before: dict[GangState, Reservation], after: d
     """Gangs that were kept out get to look again, and a new holder gets a line of its own."""
     for state, old in before.items():
         new = after.get(state)
-        opened = new is None or (old.closed and not new.closed)
-        snapshot.ledger.freed |= old.nodes & ~(0 if opened or new is None else new.nodes)
-        if opened and old.quota:
+        snapshot.ledger.freed |= old.nodes & ~(new.nodes if new else 0)
+        if old.quota and not (new and new.quota) and state.account.limit:
             state.account.eased = True
             snapshot.ledger.charged[state.account] = None
     for state in (*before, *after):

@@ -25,13 +25,12 @@ _CACHED_NEEDS = 4096
 
 @dataclass(slots=True)
 class Reservation:
-    """Nodes, quota or both, that other gangs leave alone so that they drain for one that has waited long."""
+    """Nodes, quota or both, that other gangs leave alone so that they drain for one that waits."""
 
     need: Need
     quota: bool = False
     nodes: int = 0
-    closed: bool = False
-    """Even to gangs that can yield."""
+    until: float = math.inf
 
 
 class Snapshot:
@@ -47,6 +46,9 @@ class Snapshot:
         self.growing = Lines()
         self.victims = Victims()
         self.reservations: dict[GangState, Reservation] = {}
+        """For gangs that have waited long."""
+        self.earmarks: dict[GangState, Reservation] = {}
+        """For gangs whose victims are in their minimum run time."""
         self.alarms = Timers()
         """For gangs that have something to do at a certain time."""
         self.ageing = Timers()

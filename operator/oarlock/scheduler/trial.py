@@ -1,6 +1,7 @@
 """Trying out victims on the capacity that will soon be free, with every step undone at the end."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from oarlock.scheduler.decisions import Cause
 from oarlock.scheduler.gangs import GangState
 from oarlock.scheduler.model import Budget, selects
 from oarlock.scheduler.placement import Picks, place
-from oarlock.scheduler.resources import add_to, as_requests, size_of
+from oarlock.scheduler.resources import Requests, add_to, size_of
 from oarlock.scheduler.rights import Claim
 from oarlock.scheduler.snapshot import Snapshot
 from oarlock.scheduler.victims import Group, Harm
@@ -124,47 +125,53 @@ class Trial:
         budgets = self.snapshot.budgets.get(state.gang.namespace)
         if not budgets and not claim.growing and state.account is claim.state.account:
             return True
-        gone = self._gone.get(state, ())
+        gone = len(self._gone.get(state, ()))
         if offer.harm is Harm.SHRINK:
-            pods = [state.members[offer.here[0]]] * (1 + self.padding(state, 1))
+            lost = {state.members[offer.here[0]].part: 1 + self.padding(state, 1)}
         else:
-            pods = [pod for key, pod in state.members.items() if key not in gone]
+            lost = dict(state.counts)
+            if gone and state.elastic:
+                lost[state.elastic.name] -= gone
         total: dict[str, int] = {}
-        for pod in pods:
-            add_to(total, pod.requests)
-        if self._fair(offer, total, sum(size_of(pod.requests) for pod in pods)) and all(
-            self._affordable(budget, state, [pod.part for pod in pods]) for budget in (budgets or {}).values()
+        size = 0.0
+        for part in state.gang.parts:
+            add_to(total, part.shape.requests, lost.get(part.name, 0))
+            size += size_of(part.shape.requests) * lost.get(part.name, 0)
+        if self._fair(offer, tuple(entry for entry in total.items() if entry[1]), size) and (
+            not budgets or all(self._affordable(budget, state, lost) for budget in budgets.values())
         ):
             return True
         claim.restrained = True
         return False
 
-    def _fair(self, offer: Offer, total: dict[str, int], size: float) -> bool:
+    def _fair(self, offer: Offer, total: Requests, size: float) -> bool:
         """Nobody is pushed below a guarantee by a borrower, or below the taker in the name of fairness."""
         state, claim = offer.state, self.claim
         if offer.cause is Cause.DEFRAGMENT:
             return True
         if offer.cause is Cause.RECLAIM:
-            return not state.account.guarantees(as_requests(total), 0)
-        if state.account is not claim.state.account:
-            if not state.account.can_spare(as_requests(total)):
-                return False
-            theirs, ours = state.account.share(claim.now, -size), claim.state.account.share(claim.now, claim.need.size)
-        else:
-            lost = sum(size_of(state.members[key].requests) for key in self._gone.get(state, ()))
-            theirs, ours = state.present_size() - lost - size, claim.state.present_size() + claim.need.size
-        return offer.cause is not Cause.FAIR_SHARE or theirs >= ours
+            return not state.account.guarantees(total, 0)
+        foreign = state.account is not claim.state.account
+        if foreign and not state.account.can_spare(total):
+            return False
+        if offer.cause is not Cause.FAIR_SHARE:
+            return True
+        if foreign:
+            return state.account.share(claim.now, -size) >= claim.state.account.share(claim.now, claim.need.size)
+        size += sum(size_of(state.members[key].requests) for key in self._gone.get(state, ()))
+        return state.present_size - size >= claim.state.present_size + claim.need.size
 
-    def _affordable(self, budget: Budget, state: GangState, parts: list[str]) -> bool:
-        wanted = _covered(budget, state, parts)
+    def _affordable(self, budget: Budget, state: GangState, lost: Mapping[str, int]) -> bool:
+        wanted = _covered(budget, state, lost)
         if not wanted:
             return True
         spent = self._already_spent()[budget.key]
         for other, gone in self._gone.items():
-            lost = [other.members[key].part for key in gone]
-            if other is not state and other.elastic and 0 < len(gone) < len(other.members):
-                lost += [other.elastic.name] * self.padding(other)
-            spent += _covered(budget, other, lost)
+            if gone and len(gone) == len(other.members):
+                spent += _covered(budget, other, other.counts)
+            elif gone and other.elastic:
+                padding = 0 if other is state else self.padding(other)
+                spent += _covered(budget, other, {other.elastic.name: len(gone) + padding})
         return spent + wanted <= budget.allowed
 
     def _already_spent(self) -> Counter[str]:
@@ -174,11 +181,11 @@ class Trial:
             for pod in self.snapshot.ledger.leaving.values():
                 if state := self.snapshot.gangs.get(pod.gang):
                     for budget in self.snapshot.budgets.get(state.gang.namespace, {}).values():
-                        self._spent[budget.key] += _covered(budget, state, [pod.part])
+                        self._spent[budget.key] += _covered(budget, state, {pod.part: 1})
         return self._spent
 
 
-def _covered(budget: Budget, state: GangState, parts: list[str]) -> int:
+def _covered(budget: Budget, state: GangState, lost: Mapping[str, int]) -> int:
     if budget.selector is None or budget.namespace != state.gang.namespace:
         return 0
-    return sum(parts.count(part.name) for part in state.gang.parts if selects(budget.selector, part.labels))
+    return sum(lost.get(part.name, 0) for part in state.gang.parts if selects(budget.selector, part.labels))

@@ -32,7 +32,7 @@ def judge(snapshot: Snapshot, outcome: Outcome) -> None:
             ahead = Reason.EXCEEDS_QUOTA
         elif account.limit:
             paid = max(min(paid, account.headroom(total, promised[account])), 0)
-            add_to(promised[account], total, paid if line.suitable else 0)
+            add_to(promised[account], total, paid if line.home else 0)
         _mark(snapshot, line, ahead, paid, outcome)
     changed.clear()
 

@@ -24,6 +24,8 @@ class Standing(NamedTuple):
     level: int | None
     """Of its service. None for a gang that its equals may not pause."""
     account: Account
+    young: bool = False
+    """It is still within its minimum run time."""
 
 
 @dataclass(slots=True, eq=False)
@@ -40,16 +42,11 @@ class Victims:
         self.groups: dict[Standing, Group] = {}
         """Cheapest first."""
         self.of: dict[GangState, tuple[list[Group], list[int]]] = {}
-        self.version = 0
 
     def file(self, state: GangState, standings: Iterable[Standing], nodes: list[int]) -> int:
         """Returns the nodes on which there is now more to take."""
         groups = [self.groups.get(standing) or self._add(standing) for standing in standings]
-        if not groups:
-            self.unfile(state)
-            return 0
-        before = self.of.get(state)
-        if before == (groups, nodes):
+        if self.of.get(state) == (groups, nodes):
             return 0
         mask = 0
         for node in nodes:
@@ -74,12 +71,10 @@ class Victims:
                     group.mask &= ~(1 << node)
             if not group.pods:
                 del self.groups[group.standing]
-                self.version += 1
 
     def _add(self, standing: Standing) -> Group:
         group = self.groups[standing] = Group(standing)
         self.groups = dict(sorted(self.groups.items(), key=lambda item: (*item[0][:2], -(item[0].level or 0))))
-        self.version += 1
         return group
 
 
