@@ -158,10 +158,18 @@ def test_a_cluster_is_replayed_as_one_pool_and_as_a_split(trace, tmp_path):
     (tmp_path / "rate.csv").write_text("time_s,requests_per_s\n0,1\n600,5\n1200,1\n")
     jobs = (f"{number * 120},{9000 if number < 4 else 200},{16 if number < 4 else 4}" for number in range(40))
     (tmp_path / "jobs.csv").write_text("\n".join(["arrival_s,service_sec,gpu_count", *jobs]))
-    faults = [{"node_id": "a", "event_time": day, "event_type": kind} for day, kind in ((0.04, "fault_start"), (0.05, "fault_end"))]
+    faults = [
+        {"node_id": "a", "event_time": day, "event_type": kind}
+        for day, kind in ((0.04, "fault_start"), (0.05, "fault_end"))
+    ]
     (tmp_path / "faults.json").write_text(json.dumps(faults))
-    files = [f"--{name}={tmp_path / file}" for name, file in (("rate", "rate.csv"), ("jobs", "jobs.csv"), ("faults", "faults.json"))]
-    result = run("cluster", "--trace", trace, *files, "--nodes=8", "--peak=3", "--json", "--plot", tmp_path / "plot.png")
+    files = [
+        f"--{name}={tmp_path / file}"
+        for name, file in (("rate", "rate.csv"), ("jobs", "jobs.csv"), ("faults", "faults.json"))
+    ]
+    result = run(
+        "cluster", "--trace", trace, *files, "--nodes=8", "--peak=3", "--json", "--plot", tmp_path / "plot.png"
+    )
     ours, split = json.loads(result.output)["policies"].values()
     assert ours["mean_delay_s"] < split["mean_delay_s"]
     assert ours["training_work_gpu_hours"] > split["training_work_gpu_hours"]
@@ -171,7 +179,13 @@ def test_a_cluster_is_replayed_as_one_pool_and_as_a_split(trace, tmp_path):
 
 @pytest.mark.parametrize(
     ("option", "message"),
-    [("--ttft=fast", "500ms"), ("--peak=nan", "not a number"), ("--engine=other", "not built in"), ("--from-day=2", "needs --rate"), ("--peak=900000", "change --peak")],
+    [
+        ("--ttft=fast", "500ms"),
+        ("--peak=nan", "not a number"),
+        ("--engine=other", "not built in"),
+        ("--from-day=2", "needs --rate"),
+        ("--peak=900000", "change --peak"),
+    ],
 )
 def test_a_bad_option_is_named(trace, option, message):
     result = run("serving", "--trace", trace, option)

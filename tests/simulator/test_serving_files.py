@@ -8,7 +8,9 @@ from oarlock.simulator.serving.workload import read_rates, read_requests
 from oarlock.simulator.table import TraceError
 from tests.autoscaler.rig import ENGINE, traffic
 
-CSV = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.5000000,374,44\n2023-11-16 18:15:50.7500000,1396,9\n"
+CSV = (
+    "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.5000000,374,44\n2023-11-16 18:15:50.7500000,1396,9\n"
+)
 ROWS = [
     {"timestamp": 1000, "input_length": 374, "output_length": 44},
     {"timestamp": 5250, "input_length": 1396, "output_length": 9},
@@ -29,7 +31,7 @@ def saved(tmp_path):
     [
         CSV,
         "\ufeffRequests\r\n\r\n" + CSV.replace(",", ";").replace("\n", "\r\n").lower(),
-        CSV.replace("2023-11-16 ", "2023/11/16 "),
+        *(CSV.replace("2023-11-16", date) for date in ("2023/11/16", "16.11.2023", "11/16/2023")),
         CSV.replace(" 18:15:50.7500000", "T19:15:50.75+01:00"),
         "\n".join(map(json.dumps, reversed(ROWS))),
         "\ufeff" + json.dumps(ROWS, indent=2),
@@ -103,6 +105,8 @@ def test_a_prefill_and_a_decode_profile_give_the_engine_and_its_cache_in_either_
 
 def test_overlapping_faults_are_one_outage_and_every_outage_ends(saved):
     changes = ((1, "start"), (2, "start"), (3, "end"), (4, "end"), (5, "start"))
-    path = saved(json.dumps([{"node_id": "a", "event_time": day, "event_type": f"fault_{kind}"} for day, kind in changes]))
+    path = saved(
+        json.dumps([{"node_id": "a", "event_time": day, "event_type": f"fault_{kind}"} for day, kind in changes])
+    )
     expected = [NodeEvent(day * 86_400, 0, down) for day, down in ((1, True), (4, False), (5, True), (6, False))]
     assert within(read_faults(path), 0, 6 * 86_400, nodes=1) == expected

@@ -5,7 +5,7 @@ are still starting count, and a removal is judged by the latency that it would l
 """
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Literal
 
@@ -74,7 +74,11 @@ class Autoscaler:
         awake = {pool: max(size, in_use) for pool, size in current.items()}
         load = self._traffic.load(now, start_up + INTERVAL)
         if load is None or (costs := self._fitted_costs()) is None:
-            return self._hold(now, awake, goal, Reason.LEARNING if awake == current else Reason.WAKING)
+            reason = Reason.NO_METRICS if reading.failed and not reading.work else Reason.LEARNING
+            return self._hold(now, awake, goal, reason if awake == current else Reason.WAKING)
+        if not in_use:
+            asleep = {pool: bounds._replace(most=0) for pool, bounds in goal.pools.items() if not current[pool]}
+            goal = replace(goal, pools={**goal.pools, **asleep})
         may_shrink = not reading.failed and (self._traffic.settled or goal.scale_down_after is not None)
         return self._size(snapshot, goal, current, load, costs, may_shrink)
 

@@ -26,7 +26,7 @@ class Reason(StrEnum):
 
 _PLAIN = {
     Reason.LEARNING: "Holding at {} until warm engines have answered requests to learn from.",
-    Reason.NO_METRICS: "Holding at {}: no router's metrics could be read, and missing load is not taken for none.",
+    Reason.NO_METRICS: "Holding at {}: the pods' metrics could not be read, and missing load is not taken for none.",
     Reason.IDLE: "At {}: there are no requests.",
     Reason.WAKING: "Starting {} for requests that wait or are expected.",
 }
@@ -67,9 +67,9 @@ class Decision:
         if not each.reachable:
             sentences += [f"No replica count meets timePerOutputToken: a lone request takes {_time(each.idle)}."]
         for pool, needed in self.basis.needed.items():
-            if needed > self.goal.pools[pool].most:
+            if needed > self.goal.pools[pool].most > 0:
                 sentences += [f"The {pool} pool needs more than its replicas.max."]
-            elif needed > self.sizes[pool]:
+            elif needed > self.sizes[pool] > 0:
                 sentences += [
                     f"The {pool} pool needs {needed}, which the budget of {self.goal.gpu_budget} GPUs denies."
                 ]

@@ -17,7 +17,7 @@ from oarlock.simulator.queue import check_fit
 from oarlock.simulator.serving.compare import POLICIES, compare, tuning_runs
 from oarlock.simulator.serving.fleet import Scenario
 from oarlock.simulator.serving.profiles import engine_timing
-from oarlock.simulator.serving.scenarios import ample, scenario_for
+from oarlock.simulator.serving.scenarios import kept_busy, scenario_for
 from oarlock.simulator.serving.timing import LLAMA_70B_A100
 from oarlock.simulator.serving.workload import read_rates, read_requests
 
@@ -146,7 +146,9 @@ def cluster(
     with trace_errors():
         trace, events = read_jobs(jobs), read_faults(faults) if faults else []
         scenario, title = _scenario(rate, days, _CLUSTER_REQUESTS, options)
-        copies = max(round(serving_share * nodes * GPUS_PER_NODE / (ample(scenario) * scenario.timing.gpus)), 1)
+        copies = max(
+            round(serving_share * nodes * GPUS_PER_NODE / max(kept_busy(scenario), 2) / scenario.timing.gpus), 1
+        )
         setup = cluster_of(trace, job_days, nodes, events, scenario, copies, efficiency)
         check_fit(setup.jobs, nodes)
         ours, served = one_pool(setup)

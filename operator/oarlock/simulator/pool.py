@@ -140,7 +140,8 @@ class Pool:
             self.at(end, partial(self._finish, number))
 
     def _finish(self, number: int) -> None:
-        if self.finishes[number] == self.now and self._progress.pop(number, None):
+        if self.finishes[number] == self.now and number in self._progress:
+            del self._progress[number]
             for pod in [*self._snapshot.members(str(number))]:
                 self._release(pod)
             self._snapshot.remove_gang(str(number))

@@ -56,7 +56,9 @@ def _misses_by_size(scenario: Scenario, pool: str, rival: Outcome) -> tuple[NDAr
     for size in _spaced(min(least, most), min(most + 1, scenario.most), _SIZES_REPLAYED):
         missed = fixed(scenario, dict.fromkeys(scenario.first_sizes, plenty) | {pool: size}).missed
         replayed.append(size)
-        rows.append(np.bincount(windows.astype(int), missed, math.ceil(scenario.workload.seconds / _WINDOW)))
+        rows.append(
+            np.bincount(windows.astype(int), missed, math.ceil(scenario.workload.seconds / _WINDOW)).astype(float)
+        )
         if not missed.any():
             break
     sizes = np.array(_spaced(replayed[0], replayed[-1], _MOST_STATES))

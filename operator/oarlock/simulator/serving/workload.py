@@ -115,6 +115,7 @@ def read_requests(path: Path) -> Workload:
     """Azure's form, a CSV file, or Mooncake's, with a JSON object on each line. The first request is at time 0."""
     with path.open("rb") as file:
         is_json = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"["))
+    is_json |= path.suffix.lower() in (".json", ".jsonl")
     requests = sorted(_json_requests(path) if is_json else _table_requests(path), key=lambda request: request.arrival)
     if not requests:
         raise TraceError(f"{path} has no requests")
@@ -140,7 +141,9 @@ def _moment(row: Row) -> float:
     text = row.cells["TIMESTAMP"].removesuffix(" UTC")
     if date := _DATE.fullmatch(text):
         year, month, day, hour, rest = date.groups()
-        if len(year) < 4:
+        if len(day) == 4 and (int(year) > 12 or int(month) > 12 or int(year) == int(month)):
+            year, (month, day) = day, sorted((year, month), key=int)
+        elif len(year) < 4:
             raise row.error("TIMESTAMP", "whose order of day and month is unknown: write it as 2023-11-16 18:15:46.68")
         text = f"{year}-{month:0>2}-{day:0>2} {hour:0>2}{rest}"
     try:
