@@ -5,6 +5,7 @@ Manifests then need no argument that they wouldn't have on a GPU. Arguments that
 """
 
 import json
+import os
 import sys
 
 DEFAULTS = {
@@ -44,7 +45,10 @@ def _with_cpu_buffer(config: str) -> str:
 
 
 if __name__ == "__main__":
+    sys.argv[1:] = with_cpu_defaults(sys.argv[1:])
+    if "--enforce-eager" in sys.argv:
+        # Even then the first request for log probabilities would stop the engine for a minute, to compile C++.
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
     from vllm.entrypoints.cli.main import main
 
-    sys.argv[1:] = with_cpu_defaults(sys.argv[1:])
     main()
