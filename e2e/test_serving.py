@@ -70,7 +70,7 @@ def test_no_answer_fails_or_changes_through_a_router_restart_an_engine_kill_and_
         traffic.wait_until_in_mid_stream()
         deployment.kill_engine(deployment.pods("decode")[0])
         eventually(lambda: demo.metric("decode", "oarlock_engine_adapter_loads_total") >= 2, "the adapter is back")
-        deployment.change(stuckAfterSeconds=90)
+        deployment.change(stuckAfterSeconds=180)
     assert traffic.faults == []
     assert min(traffic.answered.values()) >= 3
     assert not {*deployment.pods("prefill"), *deployment.pods("decode")} & set(old)

@@ -13,20 +13,9 @@ NAME = "spread"
 
 
 def manifests():
-    # vLLM's CPU backend passes a pipeline's tensors through shared memory and Unix sockets even between nodes.
-    folders = {"shm": "/dev/shm", "rpc": "/rpc"}
-    vllm = {
-        "name": "vllm",
-        "env": [{"name": "VLLM_RPC_BASE_PATH", "value": "/rpc"}],
-        "volumeMounts": [{"name": "both", "mountPath": path, "subPath": name} for name, path in folders.items()],
-    }
     mine = {"labelSelector": {"matchLabels": {"oarlock.dev/servingdeployment": NAME, "oarlock.dev/pool": "decode"}}}
     apart = {"requiredDuringSchedulingIgnoredDuringExecution": [mine | {"topologyKey": "kubernetes.io/hostname"}]}
-    pod = {
-        "affinity": {"podAntiAffinity": apart},
-        "containers": [vllm],
-        "volumes": [{"name": "both", "persistentVolumeClaim": {"claimName": NAME}}],
-    }
+    pod = {"affinity": {"podAntiAffinity": apart}}
     spec = {
         "model": {"uri": f"hf://{MODEL}", "name": DEPLOYMENT, "cache": {"claimName": NAME}},
         "adapterCatalog": CATALOG,

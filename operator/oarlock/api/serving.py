@@ -134,8 +134,8 @@ class ServingDeploymentSpec(Model):
     """The pods that take requests."""
     rollout: Rollout = Rollout()
     """Bounds on each pool while engines are replaced."""
-    stuck_after_seconds: Annotated[int, Field(ge=8, le=3600)] = 60
-    """An engine that has work and takes no step for this long is restarted."""
+    stuck_after_seconds: Annotated[int, Field(ge=8, le=3600)] = 120
+    """An engine that has work and takes no step for this long is restarted. Compiling a kernel counts as no step."""
     api_key_secret_ref: LocalReference | None = None
     """A Secret each of whose values is an API key. By default, NAME-api-key is generated."""
     queue: ObjectName | None = None

@@ -35,7 +35,7 @@ _SIGNAL_SKEW_SECONDS = 10
 
 class Sidecar:
     def __init__(
-        self, identity: EngineIdentity, vllm: Vllm, shelf: Shelf | None, tokens: KeyRing, stuck_seconds: float = 60
+        self, identity: EngineIdentity, vllm: Vllm, shelf: Shelf | None, tokens: KeyRing, stuck_seconds: float = 120
     ) -> None:
         self._identity, self._vllm, self._shelf, self._tokens = identity, vllm, shelf, tokens
         self._progress = Progress(vllm, identity.model, stuck_seconds)
