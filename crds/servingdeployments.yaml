@@ -5718,8 +5718,8 @@ spec:
                 - {fieldPath: .maxUnavailable, message: maxSurge and maxUnavailable can't both be 0, rule: '!(string(self.maxSurge)
                     in [''0'', ''0%''] && has(self.maxUnavailable) && string(self.maxUnavailable) in [''0'', ''0%''])'}
                 default: {maxSurge: 25%}
-              stuckAfterSeconds: {default: 60, description: An engine that has work and takes no step for this long is restarted.,
-                maximum: 3600, minimum: 8, type: integer}
+              stuckAfterSeconds: {default: 120, description: An engine that has work and takes no step for this long is restarted.
+                  Compiling a kernel counts as no step., maximum: 3600, minimum: 8, type: integer}
               apiKeySecretRef:
                 description: A Secret each of whose values is an API key. By default, NAME-api-key is generated.
                 properties:
