@@ -28,8 +28,9 @@ def body(prompt_bytes, index, **fields):
 
 
 @asynccontextmanager
-async def contenders(**pace):
+async def contenders(writes_per_second, chunks_per_write, once_open):
     """The peer runs round robin, its cheapest policy."""
+    pace = {"writes_per_second": writes_per_second, "chunks_per_write": chunks_per_write, "once_open": once_open}
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for secret in ("keys", "tokens"):
@@ -79,6 +80,7 @@ async def chunk_rates(servers, seconds):
     for _ in range(_ROUNDS):
         for name, server in servers.items():
             async with streaming(server.address, _RELAYED_STREAMS, 100) as chunks:
+                await until(lambda: min(chunks) > 1)
                 before, cpu = sum(chunks), server.cpu_seconds()
                 await asyncio.sleep(seconds / _ROUNDS)
                 relayed[name] += sum(chunks) - before
@@ -116,11 +118,11 @@ async def peak_megabytes(server, streams):
 
 
 async def measure(options):
-    async with contenders(writes_per_second=_CHUNKS_PER_SECOND, chunks_per_write=1) as (engine, servers):
+    async with contenders(_CHUNKS_PER_SECOND, 1, _RELAYED_STREAMS) as (engine, servers):
         sizes = {"small": 100, "100kb": 100_000}
         added = {name: await added_latency(engine, servers, size, options.trials) for name, size in sizes.items()}
         rates = await chunk_rates(servers, options.seconds)
-    async with contenders(writes_per_second=5000, chunks_per_write=30) as (_, servers):
+    async with contenders(5000, 30, options.streams) as (_, servers):
         memory = {name: await peak_megabytes(servers[name], options.streams) for name in (OURS, THEIRS)}
     titles = ("chunks/CPU-s", "small p50 ms", "small p99 ms", "100 KB p50 ms", "100 KB p99 ms", "streams' MB")
     print("\n" + " " * 22 + "".join(f"{title:>16}" for title in titles))

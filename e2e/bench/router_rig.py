@@ -63,7 +63,7 @@ async def ours(role, folder, **arguments):
     async with _running(command, folder / f"{role}.log") as child:
         server = Server(psutil.Process(child.pid), json.loads(await child.stdout.readline()))
         yield server
-        child.stdin.close()
+        child.stdin.write(b"\n")
         server.told |= json.loads(await child.stdout.readline() or "{}")
 
 

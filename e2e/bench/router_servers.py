@@ -1,4 +1,4 @@
-"""The servers of the router's benchmark, each a process. One prints its ports, and ends when its input closes."""
+"""The servers of the router's benchmark, each a process. One prints its ports, and ends on a line of input."""
 
 import asyncio
 import itertools
@@ -35,7 +35,7 @@ IDENTITY = protocol.EngineIdentity(pool="decode", model=MODEL, revision="r1")
 
 async def serve(**ports):
     print(json.dumps(ports), flush=True)
-    await asyncio.to_thread(sys.stdin.read)
+    await asyncio.to_thread(sys.stdin.readline)
 
 
 async def router(folder, engines, catalog):
@@ -78,7 +78,8 @@ async def stand_ins(folder, count, profile, speed, chunk_tokens, adapters):
 class Emitter:
     """An engine and sidecar that cost almost nothing: it writes prepared chunks, each in a write of its own."""
 
-    def __init__(self, writes_per_second, chunks_per_write):
+    def __init__(self, writes_per_second, chunks_per_write, once_open):
+        self._once_open = once_open
         self._rate, self._chunks = writes_per_second, chunks_per_write
         self._streams, self._prepared = {}, {}
 
@@ -92,7 +93,10 @@ class Emitter:
         due = time.monotonic()
         while True:
             streams = [*self._streams.items()]
-            for start in range(0, len(streams) or 1, batch := max(self._rate // 1000, 1)):
+            if len(streams) < self._once_open:
+                await asyncio.sleep(0.02)
+                continue
+            for start in range(0, len(streams), batch := max(self._rate // 1000, 1)):
                 for transport, frame in streams[start : start + batch]:
                     if not transport.is_closing():
                         transport.write(frame)

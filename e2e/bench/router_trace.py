@@ -40,7 +40,7 @@ PEER_POLICIES = {
     "cache_aware/16/0.1": _cache_aware(16, 0.1),
     "cache_aware/16/0.01": _cache_aware(16, 0.01),
 } | {name: ["--policy", name] for name in ("sticky_least_loaded", "consistent_hash", "power_of_two", "round_robin")}
-BEST_POLICIES = ["cache_aware", "cache_aware/16", "sticky_least_loaded"]
+BEST_POLICIES = ["cache_aware", "cache_aware/16", "cache_aware/4", "sticky_least_loaded"]
 
 
 @dataclass

@@ -68,7 +68,7 @@ class Admission:
         if self._closed:
             raise _stopping()
         started = time.monotonic()
-        waiter = self._waiters[demand] = asyncio.get_running_loop().create_future()
+        waiter = self._waiters[demand] = asyncio.Future[Route]()
         self.balancer.submit(demand, arrived)
         try:
             if len(self._waiters) == 1:

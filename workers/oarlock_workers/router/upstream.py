@@ -38,7 +38,7 @@ class Reply(asyncio.Protocol):
         self._upstream = upstream
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unread = 0
         self._complete = self._reusable = self._paused = False
         self._shortcut: Shortcut | None = None
