@@ -27,6 +27,7 @@ class Job:
         self.timing = timing
         self.members: dict[str, Member] = {}  # in the order in which they should be ranked
         self.fenced = set(membership.fenced)  # their pods are to be deleted
+        self.lost: set[str] = set()  # those of the fenced that stopped answering
         self.generation = membership.generation
         self.trainers = {name: position for position, name in enumerate(membership.pods)}
         self.done: set[str] = set()  # trainers that finished and then went
@@ -75,6 +76,7 @@ class Job:
         if not self.members and self.ending is Notice.ABORT:
             self.trainers, self.library, self.saves = {}, False, False
         self.fenced &= names | self.trainers.keys()
+        self.lost &= names
         before, self.members = self.members, {}
         for seat in seats:
             if seat.name in self.fenced:
@@ -152,6 +154,8 @@ class Job:
             self.outcome = self.outcome or self.ledger.amend(failure, self.policy, now)
             return
         self.fence(name)
+        if cause == "Infrastructure":
+            self.lost.add(name)
         training = name in self.trainers and not (member and member.newcomer)
         if training and member and member.finished and self.ending is not Notice.ABORT:
             self.done.add(name)

@@ -5,25 +5,21 @@ import contextlib
 import itertools
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from prometheus_client import REGISTRY
 
 from oarlock.api.base import Service
 from oarlock.api.catalog import AdapterCatalog
 from oarlock.api.training import TrainingJob
-from oarlock.controllers.causes import cause_of
 from oarlock.controllers.gangs import Gang, GangSpec, NewPod, Part, rank_of
-from oarlock.controllers.pod import Pod, Problem
-from oarlock.controllers.pods import SILENT_START_SECONDS
+from oarlock.controllers.pod import Pod
 from oarlock.controllers.runtime import Context, Controller
-from oarlock.controllers.statuses import Finding
-from oarlock.controllers.training import conditions
 from oarlock.controllers.training.catalogs import Catalogs
 from oarlock.controllers.training.cleanup import finish, remove_pods
 from oarlock.controllers.training.identity import identify
 from oarlock.controllers.training.metrics import TrainingMetrics
 from oarlock.controllers.training.pod_fates import departure_of
+from oarlock.controllers.training.reporting import report
 from oarlock.controllers.training.run import Run
 from oarlock.controllers.training.worker_pods import DIGEST_ANNOTATION, spec_digest, worker_pod
 from oarlock.coordinator.failures import DEADLINE_EXCEEDED, Outcome, nodes_to_avoid
@@ -32,7 +28,6 @@ from oarlock.coordinator.server import RefusedError, serve
 from oarlock.coordinator.session import Session
 
 PART = "worker"
-PROGRESS_SECONDS = 10
 _CONCURRENT_REVIEWS = 16  # callers can't crowd out the operator's other requests
 
 _SUSPENDED = Departure("Suspended", "The job was suspended", disruptive=False)
@@ -87,19 +82,19 @@ class TrainingController(Controller[TrainingJob]):
         await remove_pods(self.context, resource, run, pods, departures)
         if gang and not obstacle:
             await self._create_pods(resource, gang, run, catalog)
-        await self._report(resource, gang, run, pods, obstacle, gang.service if gang else service)
-        if run and not any(pod.node and not pod.finished for pod in pods) and time.time() > run.job.ledger.launch_after:
-            self._retire(resource, run)
+        scheduled = gang.scheduled if gang and not obstacle else obstacle
+        await report(self.context, resource, run, pods, scheduled, gang.service if gang else service)
+        if run and run.is_spent() and not any(pod.node and not pod.finished for pod in pods):
+            self._end_run(resource)
 
     def _gang_spec(self, resource: TrainingJob, pods: Sequence[Pod]) -> GangSpec:
         spec, membership, failures = resource.spec, resource.status.membership, resource.status.failures
         saves = membership.saves if membership else False
-        fenced = membership.fenced if membership else ()
+        avoided = nodes_to_avoid(failures)
         if run := self._runs.get(resource.uid):
-            saves, failures, fenced = run.job.saves, run.job.ledger.history, [*run.job.fenced]
-        # A frozen node counts as ready for most of a minute, and must not get the replacement meanwhile.
-        lost = {failure.pod for failure in failures if failure.reason == "WorkerLost" and failure.pod in fenced}
-        silent = {pod.node for pod in pods if pod.name in lost and pod.node and not pod.finished}
+            # A frozen node counts as ready for most of a minute, and must not get the replacement meanwhile.
+            silent = {pod.node for pod in pods if pod.name in run.job.lost and pod.node and not pod.finished}
+            saves, avoided = run.job.saves, nodes_to_avoid(run.job.ledger.history) | silent
         return GangSpec(
             name="workers",
             parts=(Part(PART, spec.workers.min, spec.workers.max or spec.workers.min, spec.workers.multiple_of),),
@@ -107,7 +102,7 @@ class TrainingController(Controller[TrainingJob]):
             topology=spec.topology,
             gpu_models=tuple(spec.gpu_models),
             can_yield=saves or spec.saves_on_sigterm,
-            avoid_nodes=nodes_to_avoid(failures) | silent,
+            avoid_nodes=avoided,
         )
 
     def _withdraw(self, resource: TrainingJob) -> Service | None:
@@ -174,67 +169,10 @@ class TrainingController(Controller[TrainingJob]):
             gang, [NewPod(PART, rank, pod | {"metadata": meta}) for rank, meta in named]
         )
 
-    async def _report(
-        self,
-        resource: TrainingJob,
-        gang: Gang | None,
-        run: Run | None,
-        pods: Sequence[Pod],
-        obstacle: Finding | None,
-        service: Service | None,
-    ) -> None:
-        status = resource.status
-        scheduled = gang.scheduled if gang else obstacle
-        fields: dict[str, object] = {"service": service}
-        if resource.spec.suspend:
-            findings = conditions.SUSPENDED
-            fields["start_time"] = None
-        elif run and (run.job.members or not scheduled or scheduled.holds):
-            problem = (
-                Problem(obstacle.reason, obstacle.message) if obstacle else await self._problem(resource, run, pods)
-            )
-            findings = [*([scheduled] if scheduled else []), conditions.running_finding(run.job, problem)]
-        elif scheduled:
-            findings = [scheduled, conditions.STARTING if scheduled.holds else conditions.waiting(scheduled)]
-        else:
-            return
-        if gang and scheduled and scheduled.holds and not status.start_time:
-            fields["start_time"] = datetime.now(UTC).replace(microsecond=0)
-            if resource.spec.active_deadline_seconds:
-                self.context.wake(resource, resource.spec.active_deadline_seconds)
-        if run:
-            self.context.wake(resource, PROGRESS_SECONDS)
-            await run.write(findings, **fields)
-        else:
-            await self.context.statuses.update(resource, findings, state=conditions.state_of(findings), **fields)
-
-    async def _problem(self, resource: TrainingJob, run: Run, pods: Sequence[Pod]) -> Problem | None:
-        """Why the first worker that has not reached the operator hasn't. One is enough: asking costs a request."""
-        members = run.job.members
-        late = [pod for pod in pods if pod.name in members and not members[pod.name].contact and pod.active]
-        if not late or not late[0].containers:
-            return None
-        self.context.wake(resource, SILENT_START_SECONDS)
-        pod = next((pod for pod in late if pod.problem()), late[0])
-        problem = await cause_of(self.context.pods, pod)
-        if (
-            not problem
-            and pod.phase == "Running"
-            and time.time() - members[pod.name].heard > 120
-            and not run.job.trainers
-        ):
-            address = f"{self.context.settings.coordinator_host}:{self.context.settings.coordinator_port}"
-            return Problem("OperatorUnreachable", f"pod {pod.name} runs but has not reached {address}: see its log")
-        return problem
-
     def _run_of(self, resource: TrainingJob) -> Run:
         if resource.uid not in self._runs:
             self._runs[resource.uid] = Run(self.context, resource)
         return self._runs[resource.uid]
-
-    def _retire(self, resource: TrainingJob, run: Run) -> None:
-        if not run.job.trainers and not run.job.fenced and not run.job.members:
-            self._end_run(resource)
 
     def _end_run(self, resource: TrainingJob) -> None:
         if run := self._runs.pop(resource.uid, None):

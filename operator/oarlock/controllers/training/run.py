@@ -69,6 +69,11 @@ class Run:
         self.fenced_at = {name: self.fenced_at.get(name, now) for name in job.fenced}
         self.session.stir()
 
+    def is_spent(self) -> bool:
+        """Whether it knows nothing that the status doesn't."""
+        job = self.job
+        return not (job.trainers or job.fenced or job.members) and time.time() > job.ledger.launch_after
+
     async def write(self, findings: Sequence[Finding] = (), **fields: Any) -> None:
         """The record is taken under a lock, so that an older generation is never written over a newer one."""
         async with self._writing:
