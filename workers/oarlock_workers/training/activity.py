@@ -24,10 +24,11 @@ class Activity:
         self._marks: list[Any] = []  # the starts and ends of own work, in turn
         self._interrupted = False
         self._hooks = []
+        before, after = torch.compiler.disable(self._before_gather), torch.compiler.disable(self._after_gather)
         for unit in model.modules():
             if link and isinstance(unit, FSDPModule):
-                self._hooks.append(unit.register_forward_pre_hook(self._before_gather, prepend=True))
-                self._hooks.append(unit.register_forward_pre_hook(self._after_gather))
+                self._hooks.append(unit.register_forward_pre_hook(before, prepend=True))
+                self._hooks.append(unit.register_forward_pre_hook(after))
 
     def compute(self) -> None:
         self._turn(Phase.COMPUTE)
@@ -66,13 +67,11 @@ class Activity:
         event.record()
         return event
 
-    @torch.compiler.disable
     def _before_gather(self, *_: object) -> None:
         self._interrupted = self._computing
         if self._interrupted:
             self.wait()
 
-    @torch.compiler.disable
     def _after_gather(self, *_: object) -> None:
         if self._interrupted:
             self.compute()

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -98,7 +99,7 @@ class Group:
         self._other_pollers = sockets.pollers()
         self._pollers: set[int] | None = None
 
-    def form(self, connect: Callable[[], dist.Store], dimensions: dict[str, int] | None) -> None:
+    def form(self, connect: Callable[[], Store], dimensions: dict[str, int] | None) -> None:
         generation = self.generation
         store = connect()
         self.check()
@@ -107,21 +108,23 @@ class Group:
             store.set("all arrived", "")
         store.wait(["all arrived"], self._timeout)
         brief = timedelta(seconds=_CONNECT_SECONDS + generation.size / 20)
-        backend = dist.ProcessGroupGloo(dist.PrefixStore("channel", store), generation.rank, generation.size, brief)
+        backend = dist.ProcessGroupGloo(PrefixStore("channel", store), generation.rank, generation.size, brief)
         backend._set_default_timeout(self._timeout)
         self.channel = Channel(backend)
+        self.check()
         if not generation.leaving:
             self._form_default(store, brief)
             if dimensions:
                 self._form_mesh(dimensions, brief)
         self._pollers = sockets.pollers() - self._other_pollers
+        self.check()
 
-    def _form_default(self, store: dist.Store, brief: timedelta) -> None:
+    def _form_default(self, store: Store, brief: timedelta) -> None:
         on_gpu = self._device.type == "cuda"
         excepthook = sys.excepthook
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
-            store=dist.PrefixStore("default", store),
+            store=PrefixStore("default", store),
             rank=self.generation.rank,
             world_size=self.generation.world_size,
             timeout=self._timeout if on_gpu else brief,
@@ -175,6 +178,6 @@ class Group:
 
 
 def _gloo_options(timeout: timedelta) -> Any:
-    options = dist.ProcessGroupGloo._Options()
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._timeout = timeout
     return options

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
+from torch.distributed.rendezvous import rendezvous
 
 from oarlock_workers.agent.link import Link
 from oarlock_workers.agent.protocol import Generation, Notice
@@ -25,8 +26,8 @@ class Membership:
         self.on_abort: Callable[[], None] = lambda: None
         self.link = Link.connect(lambda: self.on_abort(), saves=saves)
         self._terminated = False
-        self._spare: dist.TCPStore | None = None
-        self._hosted: dist.TCPStore | None = None
+        self._spare: TCPStore | None = None
+        self._hosted: TCPStore | None = None
         self._joins = 0
 
     @property
@@ -47,23 +48,23 @@ class Membership:
         if self.link is None:
             return _from_environment()
         if self._spare is None and int(os.environ["LOCAL_RANK"]) == 0:
-            self._spare = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+            self._spare = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         generation = self.link.join(self._spare.port if self._spare else 0)
         self._hosted = None
         if generation.rank == 0:
             self._hosted, self._spare = self._spare, None
         return generation
 
-    def connect(self, generation: Generation, timeout: timedelta) -> dist.Store:
+    def connect(self, generation: Generation, timeout: timedelta) -> Store:
         if self.link:
-            store = dist.TCPStore(generation.store_host, generation.store_port, timeout=_STORE_CONNECT_TIMEOUT)
+            store = TCPStore(generation.store_host, generation.store_port, timeout=_STORE_CONNECT_TIMEOUT)
             store.set_timeout(timeout)
             return store
         if generation.size == 1:
-            return dist.HashStore()
-        shared, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+            return HashStore()
+        shared, _, _ = next(rendezvous("env://", timeout=timeout))
         # torchrun keeps one store across restarts, which would serve the addresses of dead processes.
-        return dist.PrefixStore(f"oarlock/{generation.number}/{self._joins}", shared)
+        return PrefixStore(f"oarlock/{generation.number}/{self._joins}", shared)
 
     def warn(self, reason: str, message: str) -> None:
         log.warning(message)

@@ -37,9 +37,8 @@ from oarlock_workers.training.order import Order, Position
 from oarlock_workers.training.recovery import Origin, Recovery
 from oarlock_workers.training.snapshots import Snapshots
 from oarlock_workers.training.state import State
-from oarlock_workers.training.step import TALLY_SIZE, Session, Signals, Step
-
-_TERMINATED = 143
+from oarlock_workers.training.step import TALLY_SIZE, Session, Step
+from oarlock_workers.training.upkeep import Upkeep
 
 
 class Run:
@@ -88,16 +87,16 @@ class Run:
         others = {**(state or {}), **{f"scheduler {index}": each for index, each in enumerate(self._schedulers)}}
         self._state = State(model, optimizers, others, self._order, layout, self.device, save_frozen=save_frozen)
         shelf = Shelf(location) if location else None
-        self._saver = Saver(shelf, self._member, checkpoint_every, keep_checkpoints) if shelf else None
+        self._saver = Saver(shelf, self._state, self._member, checkpoint_every, keep_checkpoints) if shelf else None
         self._snapshots = Snapshots()
+        self._upkeep = Upkeep(self._state, self._snapshots, self._saver, self._member)
         self._recovery = Recovery(self._state, self._snapshots, shelf, self._member)
         self.origin: Origin = "start"
         """Where this generation's state came from."""
         self._group: Group | None = None
         self._session: Session | None = None
-        self._saved_step = 0
         self._began = 0.0
-        self._started = self._updating = False
+        self._started = self._updating = self._finished = False
 
     @property
     def generation(self) -> Generation:
@@ -144,7 +143,7 @@ class Run:
     def close(self) -> None:
         """Ends the process groups, which outlast the loop so that the model can still be used. Runs at exit."""
         atexit.unregister(self.close)
-        self._leave()
+        self._leave(abort=not self._finished)
         if Run._open is self:
             Run._open = None
 
@@ -157,7 +156,7 @@ class Run:
         atexit.register(self.close)
         link = self._member.link
         if link and self._layout:
-            startup.warm_up_sharding(self.device)
+            startup.warm_up_sharding()
         hooks = [each.register_step_pre_hook(self._refuse_stray_update) for each in self._state.optimizers]
         restore_signal = self._member.stop_on_sigterm() if self._saver else None
         self._member.on_abort = self._abort
@@ -180,8 +179,8 @@ class Run:
         while True:
             try:
                 settled = self._session is not None and not self._session.group.aborted
-                if settled and step and not step.last:
-                    settled = self._between_steps(step.signals)
+                if settled and self._session and step and not step.last:
+                    settled = self._upkeep.between_steps(step.signals, self._session.group)
                 step = None
                 if not settled:
                     self._regroup()
@@ -190,6 +189,7 @@ class Run:
                 assert position is not None and self._session is not None
                 if ended(position):
                     self._finish(finish)
+                    self._finished = True
                     return
             except Exception as error:
                 if not self._survives(error):
@@ -238,14 +238,13 @@ class Run:
         dimensions = self._layout.dimensions(generation.world_size) if self._layout else None
         group.form(lambda: self._member.connect(generation, self._timeout), dimensions)
         self.origin = self._recovery.restore(group)
-        self._saved_step = self.step if self.origin == "storage" else 0
         if not generation.leaving:
-            self._take_snapshot(group)
+            self._upkeep.begin(group, saved=self.origin == "storage")
             self._session = self._open_session(group)
         gc.collect()
 
-    def _leave(self) -> None:
-        if self._group:
+    def _leave(self, *, abort: bool = True) -> None:
+        if self._group and abort:
             self._group.abort()
             self._snapshots.end_generation()
         if self._session:
@@ -272,7 +271,7 @@ class Run:
             activity=Activity(self._member.link, state.model, self.device),
             device=self.device,
             seed=self._order.seed,
-            signals=self._signals,
+            signals=self._upkeep.signals,
             commit=self._commit,
             survives=self._survives,
             pipelined=PIPELINE in names,
@@ -280,21 +279,10 @@ class Run:
             counts=not (mesh and TENSOR in names and mesh.get_local_rank(TENSOR)),
         )
 
-    def _signals(self) -> Signals:
-        saver, notice = self._saver, self._member.notice
-        return Signals(
-            change=notice is Notice.CHANGE,
-            stop=notice is Notice.STOP,
-            snapshot_due=self._snapshots.pace.due,
-            snapshot_busy=self._snapshots.busy,
-            save_due=saver is not None and saver.due,
-            save_busy=saver is not None and saver.busy,
-            save_failed=saver is not None and saver.failed,
-        )
-
     def _commit(self, step: Step, update: Callable[[], object] | None) -> None:
         session, link = self._session, self._member.link
         assert session is not None
+        session.activity.wait()
         session.group.settle()
         if link and session.group.mesh is not None and len(data_dimensions(session.group.mesh)) > 1:
             # No replica is whole unless all its shards are at one step. So none commits until all are ready to, and
@@ -303,7 +291,6 @@ class Run:
             dist.all_reduce(torch.zeros(1, device=self.device))
             session.group.settle()
             self._recovery.prepared = None
-        session.activity.wait()
         self._update(update)
         step.committed = True
         busy = session.activity.committed()
@@ -324,8 +311,10 @@ class Run:
             if update:
                 update()
             else:
-                for each in (*self._state.optimizers, *self._schedulers):
-                    each.step()
+                for optimizer in self._state.optimizers:
+                    optimizer.step()
+                for scheduler in self._schedulers:
+                    scheduler.step()
         finally:
             self._updating = False
         self._state.position = self._order.after(position)
@@ -334,50 +323,11 @@ class Run:
         if not self._updating:
             raise RuntimeError("step.commit() steps the optimizer; to do it yourself, pass it a function that does")
 
-    def _between_steps(self, signals: Signals) -> bool:
-        """False if the generation ends here."""
-        group, saver = self._group, self._saver
-        assert group is not None
-        if not signals.snapshot_busy and self._snapshots.confirm():
-            self._state.initial = None
-        if saver and signals.save_failed:
-            saver.abandon()
-        if signals.stop:
-            self._save_now(group)
-            if self._member.link is None:
-                raise SystemExit(_TERMINATED)
-            return False
-        if saver and saver.every and self.step % saver.every == 0:
-            if signals.save_busy:
-                saver.finish(group)
-            saver.start(self._state.capture(), group)
-        elif saver and signals.save_due and not signals.save_busy:
-            saver.start(self._state.capture(), group)
-        if signals.snapshot_due and not signals.snapshot_busy and not signals.change:
-            self._take_snapshot(group)
-        return not signals.change
-
-    def _take_snapshot(self, group: Group) -> None:
-        if not self._state.sharded:
-            return
-        if self._member.link and group.generation.world_size > 1:
-            self._snapshots.take(self._state.capture(), group)
-        else:
-            self._state.initial, self._snapshots.holdings = None, []
-
-    def _save_now(self, group: Group) -> str | None:
-        """Returns why the save failed, if it did."""
-        if self._saver is None or self._saved_step == self.step:
-            return None
-        self._saver.finish(group)
-        self._saver.start(self._state.capture(), group)
-        return self._saver.finish(group)
-
     def _finish(self, finish: Callable[[], object] | None) -> None:
         assert self._group is not None
         if self._member.link:
             self._member.link.phase = Phase.PAUSE
-        cause = self._save_now(self._group)
+        cause = self._upkeep.save_now(self._group)
         if finish:
             finish()
         self._snapshots.wait()

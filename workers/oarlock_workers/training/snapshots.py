@@ -100,4 +100,5 @@ class Snapshots:
             self.holdings.append(self._newest[-1])
         for send in sends:
             send.wait()
-        self.pace.ended(blocking)
+        if own.step:  # Before the first step the optimizer has no state, so the cost is not yet the real one.
+            self.pace.ended(blocking)

@@ -37,8 +37,12 @@ class _Change:
             fields[name].clear()
             fields[name].update(members)
         for name, identifiers in self.hooks.items():
-            for identifier in identifiers:
-                fields[name].pop(identifier, None)
+            for identifier, hook in list(fields[name].items()):
+                # FSDP adds more of its hooks in the first forward pass.
+                if identifier in identifiers or str(getattr(hook, "__module__", "")).startswith(
+                    "torch.distributed.fsdp"
+                ):
+                    del fields[name][identifier]
         _composable_state._module_state_mapping.pop(self.module, None)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset
@@ -35,20 +36,21 @@ def choose_device(*, supervised: bool) -> torch.device:
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     torch.cuda.set_device(device)
+    torch.cuda.synchronize()  # Makes the context now.
     return device
 
 
-def warm_up_sharding(device: torch.device) -> None:
+def warm_up_sharding() -> None:
     """The first sharded step in a process imports and registers a great deal. A newcomer must not make others wait."""
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    mesh = init_device_mesh(device.type, (1,))
+    dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh("cpu", (1,))
     layer = nn.Linear(2, 2, device="meta")
     fully_shard(layer, mesh=mesh)
-    layer.to_empty(device=device)
+    layer.to_empty(device="cpu")
     with torch.no_grad():
         for weight in layer.parameters():
             weight.zero_()
-    layer(torch.zeros(2, 2, device=device)).sum().backward()
+    layer(torch.zeros(2, 2)).sum().backward()
     torch.optim.AdamW(layer.parameters()).step()
     mesh._pg_registry.clear()
     dist.destroy_process_group()

@@ -82,8 +82,8 @@ class State:
     def _capture(self, position: Position) -> Holding:
         shards = {_MODEL + name: self._shard(name, tensor) for name, tensor in self._tensors().items()}
         for name, (optimizer, _) in self._groups.items():
-            weight = self.weights.get(name)
-            for field, value in optimizer.state.get(weight, {}).items():  # type: ignore[arg-type]
+            weight: Any = self.weights.get(name)
+            for field, value in optimizer.state.get(weight, {}).items():
                 key = f"{_OPTIMIZER}{name}.{field}"
                 if isinstance(value, torch.Tensor) and (not isinstance(value, DTensor) or value.shape == weight.shape):
                     shards[key] = self._shard(name, value)
@@ -161,8 +161,8 @@ class State:
                 _fill(tensors[name], shard.tensor)
             elif name in self._groups:
                 field = key.rpartition(".")[2]
-                optimizer, group = self._groups[name]
-                value = self._optimizer_value(field, shard, self.weights[name], optimizer.param_groups[group])
+                optimizer, index = self._groups[name]
+                value = self._optimizer_value(field, shard, self.weights[name], optimizer.param_groups[index])
                 optimizer.state[self.weights[name]][field.removesuffix(_NUMBER)] = value
         for group, saved in zip(groups, extras["groups"], strict=True):
             group.update({field: value for field, value in saved.items() if field not in _IMPLEMENTATION})

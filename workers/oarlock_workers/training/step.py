@@ -121,12 +121,18 @@ class Step:
             raise ValueError(f"the loss must be a mean, not a tensor of shape {tuple(loss.shape)}")
         if weight is None:
             weight = len(self._current.indices)
-        weight = torch.as_tensor(0 if self.padding else weight, dtype=torch.float32).detach().to(loss.device)
+        if self.padding:
+            weight = 0
+        value = local(loss.detach()).float()
+        # A mean over no tokens is not a number, but it weighs nothing. Neither branch waits for the GPU.
+        if isinstance(weight, torch.Tensor):
+            weight = weight.detach().to(loss.device, torch.float32)
+            weighted: torch.Tensor | float = torch.where(weight > 0, value * weight, 0.0)
+        else:
+            weighted = value * weight if weight else 0.0
         self._weighed = True
         if self._session.counts:
-            # A mean over no tokens is not a number, but it weighs nothing.
-            self._loss_sum = self._loss_sum + torch.where(weight > 0, local(loss.detach()) * weight, 0.0)
-            self._weight_sum = self._weight_sum + weight
+            self._loss_sum, self._weight_sum = self._loss_sum + weighted, self._weight_sum + weight
         return loss * (weight / len(self.indices))
 
     def backward(self, loss: torch.Tensor, weight: float | torch.Tensor | None = None) -> None:

@@ -6,8 +6,9 @@ Replicas split the work between them. Ranks meet only in the storage, where rank
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,7 @@ from oarlock_workers.training.group import Group, as_tensor
 from oarlock_workers.training.membership import Membership
 from oarlock_workers.training.pacing import Pace
 from oarlock_workers.training.shards import Holding, Shard
-from oarlock_workers.training.state import name_of
+from oarlock_workers.training.state import State, name_of
 
 _PATIENCE_SECONDS = 120  # for other ranks' parts, beyond ten times what this rank's took
 _POLL_SECONDS = 0.02
@@ -39,8 +40,8 @@ class _Save:
 
 
 class Saver:
-    def __init__(self, shelf: Shelf, member: Membership, every: int | None, keep: int) -> None:
-        self.shelf = shelf
+    def __init__(self, shelf: Shelf, state: State, member: Membership, every: int | None, keep: int) -> None:
+        self._shelf, self._state = shelf, state
         self.pace = Pace(assumed_gap=3600, first_after=30)
         self.every = every
         self._member, self._keep = member, keep
@@ -69,12 +70,13 @@ class Saver:
         if self._save is not None:
             self._save.abandoned.set()
 
-    def start(self, live: Holding, group: Group) -> None:
+    def start(self, group: Group) -> None:
         """All ranks call it after the same step, when none is busy."""
         self.pace.began()
         if group is not self._group:
-            self._agree(live, group)
+            self._agree(self._state.capture(), group)
         began = time.monotonic()
+        live = self._state.capture()
         generation = group.generation
         share = {key: shard for key, shard in live.shards.items() if name_of(key) in self._owned}
         staged, self._buffer = Holding(live.step, share, live.extras).staged(self._buffer)
@@ -84,7 +86,7 @@ class Saver:
         self._attempts += 1
         folder = folder_name(live.step, self._token, self._attempts)
         save = self._save = _Save(folder, generation.rank, generation.world_size, time.monotonic() - began)
-        save.written = self._writer.submit(self.shelf.write_part, folder, generation.rank, shards)
+        save.written = self._writer.submit(self._write, save, shards)
         save.ended = self._writer.submit(self._conclude, save)
 
     def finish(self, group: Group) -> str | None:
@@ -122,38 +124,51 @@ class Saver:
             if group.mesh is not None:
                 replicas = tuple(other for other in everyone if offers[other][1].get(name) == mine[name])
             load = loads.setdefault(replicas, dict.fromkeys(replicas, 0))
-            owner = min(load, key=load.__getitem__)
+            # Buffers such as running means differ between replicas, so they all come from one.
+            owner = min(load, key=load.__getitem__) if name in self._state.weights else replicas[0]
             load[owner] += mine[name][1]
             if owner == rank:
                 self._owned.add(name)
         self._token, self._group, self._attempts = offers[0][0], group, 0
 
+    def _write(self, save: _Save, shards: dict[str, Shard]) -> None:
+        with self._reporting(save):
+            self._shelf.write_part(save.folder, save.rank, shards)
+
     def _conclude(self, save: _Save) -> None:
-        step = step_of(save.folder)
         try:
             save.written.result()
             if save.rank == 0:
-                self._commit(save)
-        except Exception as error:
-            if save.written.exception() or not save.abandoned.is_set():
-                self._member.warn("CheckpointFailed", f"step {step} was not saved: {error}")
-            self._tidy(lambda: self.shelf.sweep(save.folder))
+                with self._reporting(save):
+                    self._commit(save)
+        except Exception:
+            if save.rank == 0:
+                self._tidy(lambda: self._shelf.sweep(save.folder))
             raise
         self.pace.ended(save.blocking)
         if save.rank == 0:
             if self._member.link:
-                self._member.link.saved(step)
-            self._tidy(lambda: self.shelf.prune(save.folder, self._keep))
+                self._member.link.saved(step_of(save.folder))
+            self._tidy(lambda: self._shelf.prune(save.folder, self._keep))
+
+    @contextmanager
+    def _reporting(self, save: _Save) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not save.abandoned.is_set():  # Or else this only follows from a failure that was reported.
+                self._member.warn("CheckpointFailed", f"step {step_of(save.folder)} was not saved: {error}")
+            raise
 
     def _commit(self, save: _Save) -> None:
         waiting_since = time.monotonic()
         deadline = waiting_since + _PATIENCE_SECONDS + 10 * (waiting_since - save.began)
         while True:
             last_try = save.abandoned.is_set() or time.monotonic() > deadline
-            if self.shelf.commit(save.folder, save.ranks):
+            if self._shelf.commit(save.folder, save.ranks):
                 return
             if last_try:
-                raise StorageError(f"some ranks' files never appeared in {self.shelf.location.uri}: do all share it?")
+                raise StorageError(f"some ranks' files never appeared in {self._shelf.location.uri}: do all share it?")
             save.abandoned.wait(_POLL_SECONDS + (time.monotonic() - waiting_since) / 10)
 
     def _tidy(self, delete: Callable[[], None]) -> None:
