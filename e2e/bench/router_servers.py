@@ -110,7 +110,7 @@ class Emitter:
         await (response := web.StreamResponse()).prepare(request)
         while True:
             load = EngineLoad(running=len(self._streams))
-            state = protocol.EngineState(**IDENTITY.model_dump(), ready=True, requests=0, adapters=(), load=load)
+            state = protocol.EngineState(**IDENTITY.model_dump(), ready=True, adapters=(), load=load)
             await response.write(state.model_dump_json().encode() + b"\n")
             await asyncio.sleep(protocol.HEARTBEAT_SECONDS)
 

@@ -50,8 +50,6 @@ class EngineIdentity(BaseModel):
 
 class EngineState(EngineIdentity):
     ready: bool
-    requests: int
-    """In flight, from all routers."""
     load: EngineLoad = EngineLoad()
     adapters: frozenset[str]
     """Those that were loaded since the stream's last line. An engine that isn't ready has none."""

@@ -126,7 +126,6 @@ class Sidecar:
                 state = EngineState(
                     **self._identity.model_dump(),
                     ready=self._ready,
-                    requests=self._in_flight.count,
                     load=EngineLoad.of(self._progress.metrics),
                     adapters=held - told,
                     dropped_adapters=told - held,
