@@ -64,6 +64,7 @@ def _build() -> None:
             _install(*common, "numba", "apache-tvm-ffi", *project.requirements(EXTRAS))
             # These would bring CUDA's libraries and Triton, which is of no use without a GPU.
             _install("--no-deps", f"vllm=={version}", "nixl", "nixl-cu12", "xgrammar")
+        _let_nixl_sleep()
         with step("Compiling the libraries' bytecode"):
             _compile_bytecode()
         for module in MODULES:
@@ -75,6 +76,12 @@ def _build() -> None:
 def _install(*arguments: str) -> None:
     pip: Command = [folder() / "bin/python", "-I", "-m", "pip"]
     run([*pip, "install", "--quiet", "--no-compile", "--constraint", project_root() / "constraints.txt", *arguments])
+
+
+def _let_nixl_sleep() -> None:
+    """Its progress thread polls with no timeout, so an idle engine takes a whole core. Events still wake it at once."""
+    api = folder() / SITE_PACKAGES / "nixl_cu12/_api.py"
+    api.write_text(api.read_text().replace("pthrDelay = 0\n", "pthrDelay = 20_000\n"))
 
 
 def _fetch_source(target: Path) -> None:

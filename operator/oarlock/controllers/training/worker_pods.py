@@ -97,7 +97,8 @@ def _defaults(job: TrainingJob, settings: Settings, catalog: AdapterCatalog | No
         spec["dnsPolicy"] = "ClusterFirstWithHostNet"  # or the agent couldn't find the operator
     if job.spec.recipe:
         trainer |= {"image": images.training, "imagePullPolicy": images.pull_policy, "command": _RECIPE_COMMAND}
-        trainer["resources"] = {"limits": {"nvidia.com/gpu": 1}}
+        # With no request it would get the least CPU of all pods on its node, and be evicted first.
+        trainer["resources"] = {"requests": {"cpu": "500m", "memory": "1Gi"}, "limits": {"nvidia.com/gpu": 1}}
         _add_recipe(spec, trainer, job.spec.recipe)
     _add_outputs(spec, trainer, job, catalog)
     return spec
