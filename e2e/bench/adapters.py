@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
 import click
 
@@ -49,15 +48,11 @@ def zipf(**options):
     scenarios = {
         name: Scenario(Limits.disk_bytes // size, requests, **options) for name, (size, requests) in SHELVES.items()
     }
-    runs = {policy: (policy, False) for policy in POLICIES} | {"bounded hashing, LRU": ("bounded hashing", True)}
-    with ProcessPoolExecutor() as pool:
-        pending = {
-            name: {label: pool.submit(simulate, scenario, *run) for label, run in runs.items()}
-            for name, scenario in scenarios.items()
-        }
     figures = []
     for name, scenario in scenarios.items():
-        results = {label: future.result() for label, future in pending[name].items()}
+        results = {policy: simulate(scenario, policy) for policy in POLICIES}
+        if scenario.fewest_cold_share():  # Otherwise little is ever evicted.
+            results["bounded hashing, LRU"] = simulate(scenario, "bounded hashing", by_recency=True)
         floor = f"no policy can expect under {scenario.fewest_cold_share():.3f}"
         show(f"Simulated: {name}, {scenario.room:,} on each engine ({floor})", results)
         figures.append(compared(results))

@@ -29,7 +29,12 @@ async def tunnel_to(
         try:
             async with asyncio.timeout(_OPEN_SECONDS):
                 socket = await session.ws_connect(
-                    url, params=query, protocols=_PROTOCOLS, max_msg_size=0, heartbeat=3 * KEEP_ALIVE_SECONDS
+                    url,
+                    params=query,
+                    protocols=_PROTOCOLS,
+                    max_msg_size=0,
+                    heartbeat=3 * KEEP_ALIVE_SECONDS,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
                 )
         except aiohttp.WSServerHandshakeError as error:
             why = "you need the verbs get and create on pods/exec" if error.status == 403 else f"status {error.status}"
