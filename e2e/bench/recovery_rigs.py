@@ -74,7 +74,7 @@ class Arena:
             found = self.commits(after, workers)
             return len(found) >= steps * workers and found[0]
 
-        return eventually(check, f"{workers} workers commit a step", timeout=90, interval=0.2)
+        return eventually(check, f"{workers} workers commit a step", timeout=45, interval=0.2)
 
 
 def kill_tree(process):
