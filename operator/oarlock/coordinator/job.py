@@ -1,5 +1,6 @@
 """One job's workers, generation and failures. Time is passed in, and orders come out of `steering.decide`."""
 
+import secrets
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Job:
         self.outcome: Outcome | None = None
         self.orders: list[Order] = []
         self.events: list[Event] = []
+        self.secret = secrets.token_hex(32)  # for workers that are launched together to know each other by
 
     @property
     def workers(self) -> int:

@@ -161,7 +161,7 @@ def _launch(job: Job, member: Member, generation: int, position: int, together: 
     host, port = _address(together[0] if generation else member)
     restarts = job.ledger.restarts
     fields: dict[str, Any] = {"generation": generation, "worker": position, "workers": len(together)}
-    fields |= {"restarts": restarts.user + restarts.infrastructure + restarts.preemption}
+    fields |= {"secret": job.secret, "restarts": restarts.user + restarts.infrastructure + restarts.preemption}
     job.order(member, "launch", host=host, port=port, max_restarts=job.policy.max_restarts, **fields)
     member.state = replace(member.state, finished=0, alive=member.processes)
 

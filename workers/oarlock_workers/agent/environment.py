@@ -11,6 +11,8 @@ from pathlib import Path
 
 from .protocol import SOCKET_VARIABLE, Message
 
+SECRET_VARIABLE = "OARLOCK_GANG_SECRET"
+
 
 def entry_point(module: str, function: str) -> list[str]:
     """A command that calls into this package, which isn't installed in the user's Python."""
@@ -55,6 +57,7 @@ def rank_environment(order: Message, local_rank: int, processes: int, folder: Pa
         "TORCHELASTIC_RESTART_COUNT": order["restarts"],
         "TORCHELASTIC_MAX_RESTARTS": order["max_restarts"],
         "OARLOCK_GENERATION": order["generation"],
+        SECRET_VARIABLE: order["secret"],
         SOCKET_VARIABLE: folder / "link",
         "PATH": f"{folder}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
     }

@@ -12,6 +12,8 @@ import subprocess
 import sys
 import time
 
+from .environment import SECRET_VARIABLE
+
 _AWAIT_NODES = """\
 import os, ray, time
 ray.init(logging_level="error", log_to_driver=False)
@@ -30,6 +32,9 @@ def main() -> None:
     # Ray Train sets up torch's environment itself, and its workers aren't the agent's ranks.
     environment = {
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Without a token, any pod that can reach Ray's ports could run code in this one.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.environ[SECRET_VARIABLE],
         **{name: value for name, value in os.environ.items() if not name.startswith(_TORCH_VARIABLES)},
         "RAY_ADDRESS": address,
         "OARLOCK_WORKERS": os.environ["GROUP_WORLD_SIZE"],
@@ -41,7 +46,7 @@ def main() -> None:
         _await_port(host, port)
         subprocess.run([*start, f"--address={address}"], env=environment)
         sys.exit(_NODE_LOST)
-    node = subprocess.Popen([*start, "--head", f"--port={port}", "--include-dashboard=false"], env=environment)
+    node = subprocess.Popen([*start, "--head", f"--port={port}"], env=environment)
     _await_port(host, port, node)
     # The script shares this process's group, so it gets SIGTERM too, and may need time to act on it.
     signal.signal(signal.SIGTERM, lambda *_: None)
