@@ -8,6 +8,7 @@ import os
 import pytest
 
 from e2e.demo_fixture import demo  # noqa: F401
+from e2e.prometheus import prometheus  # noqa: F401
 from oarlock import localcluster
 from tests.support.kube import Kube
 from tests.support.waiting import eventually

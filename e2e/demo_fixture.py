@@ -35,7 +35,8 @@ class Demo:
 
 
 @pytest.fixture(scope="session")
-def demo(cluster):
+def demo(cluster, prometheus):
+    """Prometheus starts first, so that it sees the training."""
     kube = Kube(cluster.kubeconfig).within("demo")
     if not kube.get("Namespace", "demo"):
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}

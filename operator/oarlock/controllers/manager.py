@@ -36,6 +36,7 @@ class Manager:
         self._deleted_meanwhile: dict[str, Resource] = {}
         for cache in context.resources.caches.values():
             cache.listen(self._changed)
+            RECONCILE_ERRORS.labels(cache.kind.name)  # a rate needs the zero before the first error
         QUEUE_DEPTH.set_function(lambda: len(context.queue))
 
     async def run(self) -> None:
