@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from oarlock_workers.agent.protocol import Generation
 from oarlock_workers.training import sockets
 from oarlock_workers.training.errors import Interrupted
+from oarlock_workers.training.layouts import PIPELINE
 
 # Gloo can't be woken while it waits for a peer to connect, so that wait must be short.
 _CONNECT_SECONDS = 20
@@ -27,8 +28,9 @@ _CONNECT_SECONDS = 20
 class Channel:
     """Bytes and CPU tensors among all the ranks of a generation."""
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+    def __init__(self, backend: Any, timeout: timedelta) -> None:
+        backend._set_default_timeout(timeout)
+        self._backend, self._timeout = backend, timeout
         self.rank: int = backend.rank()
         self.size: int = backend.size()
 
@@ -72,6 +74,11 @@ class Channel:
     def receive(self, tensor: torch.Tensor, rank: int, tag: int) -> Any:
         return self._backend.recv([tensor], rank, tag)
 
+    def wait(self, *transfers: Any) -> None:
+        """A send or receive would otherwise keep to the brief timeout that the channel was formed with."""
+        for transfer in transfers:
+            transfer.wait(self._timeout)
+
     def close(self) -> None:
         self._backend = None
 
@@ -109,10 +116,11 @@ class Group:
         store.wait(["all arrived"], self._timeout)
         brief = timedelta(seconds=_CONNECT_SECONDS + generation.size / 20)
         backend = dist.ProcessGroupGloo(PrefixStore("channel", store), generation.rank, generation.size, brief)
-        backend._set_default_timeout(self._timeout)
-        self.channel = Channel(backend)
+        self.channel = Channel(backend, self._timeout)
         self.check()
         if not generation.leaving:
+            if dimensions and PIPELINE in dimensions:  # Gloo's sends and receives keep their group's first timeout.
+                brief = self._timeout
             self._form_default(store, brief)
             if dimensions:
                 self._form_mesh(dimensions, brief)

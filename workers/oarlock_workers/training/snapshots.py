@@ -92,13 +92,12 @@ class Snapshots:
             channel.send(self._filling[channel.rank], keeper, _BUFFER_TAG),
         ]
         for ward in (rank for rank, its_keeper in enumerate(chosen) if its_keeper == channel.rank):
-            channel.receive(length := torch.empty(1, dtype=torch.int64), ward, _LENGTH_TAG).wait()
-            channel.receive(encoded := torch.empty(int(length), dtype=torch.uint8), ward, _TABLE_TAG).wait()
+            channel.wait(channel.receive(length := torch.empty(1, dtype=torch.int64), ward, _LENGTH_TAG))
+            channel.wait(channel.receive(encoded := torch.empty(int(length), dtype=torch.uint8), ward, _TABLE_TAG))
             shards, self._filling[ward] = lay_out(read_table(as_bytes(encoded)), self._spare.pop(ward, None))
-            channel.receive(self._filling[ward], ward, _BUFFER_TAG).wait()
+            channel.wait(channel.receive(self._filling[ward], ward, _BUFFER_TAG))
             self._newest.append(Holding(own.step, shards, own.extras))
             self.holdings.append(self._newest[-1])
-        for send in sends:
-            send.wait()
+        channel.wait(*sends)
         if own.step:  # Before the first step the optimizer has no state, so the cost is not yet the real one.
             self.pace.ended(blocking)

@@ -104,8 +104,7 @@ def _move(channel: Channel, holdings: list[Holding], plan: dict[str, _Need]) -> 
         for tag, (index, key, start, size) in enumerate(orjson.loads(request)):
             part = holdings[index].shards[key].part(Box(tuple(start), tuple(size)))
             transfers.append(channel.send(part.cpu().contiguous(), rank, tag))
-    for transfer in transfers:
-        transfer.wait()
+    channel.wait(*transfers)
     for part, landing in detours:
         part.copy_(landing)
     return shards
