@@ -22,14 +22,12 @@ MANIFESTS = "manifests/examples/one-pool"
 JOB = "elastic"
 GPU = "nvidia.com/gpu"
 _SERVING = f"servingdeployment/{DEPLOYMENT}"
-_CLIENTS = 20  # A local engine runs 16 requests at a time.
+_CLIENTS = 32  # Twice what a local engine runs at a time.
 _PATIENCE = 600
 
 
 @dataclass
 class Story:
-    workers: list[int] = field(default_factory=list)
-    """Before, during and after the peak."""
     steps: list[tuple[int, int]] = field(default_factory=list)
     """Each step that a worker logged, and on how many workers it ran."""
     answered: int = 0
@@ -66,8 +64,7 @@ def _play(stage: Stage) -> Story:
         stage.say(f"  {time.monotonic() - began:4.0f} s  {news}")
 
     def trains_on(workers: int, news: str) -> None:
-        until(lambda: [size for _, size in _steps(stage)[-1:]] == [workers], news)
-        story.workers.append(workers)
+        until(lambda: [size for pod in _workers(stage)[:1] for _, size in _steps(stage, pod)[-1:]] == [workers], news)
 
     def decode(count: str) -> int:
         return int(stage.get(_SERVING)["status"]["decode"][count])
@@ -75,12 +72,11 @@ def _play(stage: Stage) -> Story:
     spare = sum(int(node["status"]["allocatable"].get(GPU, 0)) for node in stage.get("nodes")["items"]) - 2
     trains_on(spare, f"Training runs on all {spare} GPUs that serving leaves")
     old = {pod["metadata"]["name"] for pod in _decode_pods(stage)}
+    earlier = _scale_ups(stage).keys()
     with _clients(stage, story):
         stage.say(f"  {time.monotonic() - began:4.0f} s  {_CLIENTS} clients start asking")
-        until(lambda: decode("desired") == 2, "The autoscaler wants a second decode engine:")
-        decision = [each for each in stage.get("events", "--field-selector=reason=Scaled")["items"] if _is_ours(each)][
-            -1
-        ]
+        until(lambda: _scale_ups(stage).keys() - earlier, "The autoscaler wants a second decode engine:")
+        decision = next(event for uid, event in _scale_ups(stage).items() if uid not in earlier)
         story.explanation = decision["message"]
         stage.say(f"            {story.explanation}")
         trains_on(spare - 1, f"Training goes on with {spare - 1} workers")
@@ -95,7 +91,7 @@ def _play(stage: Stage) -> Story:
     )
     until(lambda: decode("desired") == 1, "The autoscaler gives the engine up")
     trains_on(spare, f"Training is back at {spare} workers")
-    story.steps = _steps(stage)
+    story.steps = max((_steps(stage, pod) for pod in _workers(stage)), key=len)
     lost = len(story.steps) - len({step for step, _ in story.steps})
     stage.say(f"            It has run {len(story.steps)} steps, and had to repeat {lost}")
     return story
@@ -118,7 +114,7 @@ def _clients(stage: Stage, story: Story) -> Iterator[None]:
         answered = 0
         while not stop.is_set():
             try:
-                "".join(ask(api, DEPLOYMENT, f"Tell a long story about boat {number}.", max_tokens=12 + number))
+                "".join(ask(api, DEPLOYMENT, f"Tell a long story about boat {number}.", max_tokens=12 + number // 2))
                 answered += 1
             except (ClusterError, httpx.HTTPError) as error:
                 story.failures.append(repr(error))
@@ -138,14 +134,20 @@ def _patch(stage: Stage, spec: Json) -> None:
     stage.kubectl("patch", _SERVING, "--type=merge", f"--patch={json.dumps({'spec': spec})}")
 
 
-def _is_ours(event: Json) -> bool:
-    return bool(event["involvedObject"]["name"] == DEPLOYMENT)
+def _scale_ups(stage: Stage) -> dict[str, Json]:
+    events = stage.get("events", f"--field-selector=reason=Scaled,involvedObject.name={DEPLOYMENT}")["items"]
+    return {event["metadata"]["uid"]: event for event in events if "decode 1 to 2" in event["message"]}
 
 
-def _steps(stage: Stage) -> list[tuple[int, int]]:
-    """From the log of the worker that is the last to leave."""
-    pods = stage.get(f"trainingjob/{JOB}").get("status", {}).get("membership", {}).get("pods")
-    log = stage.kubectl("logs", pods[0], "--container=train") if pods else ""
+def _workers(stage: Stage) -> list[str]:
+    return [*stage.get(f"trainingjob/{JOB}").get("status", {}).get("membership", {}).get("pods", ())]
+
+
+def _steps(stage: Stage, worker: str) -> list[tuple[int, int]]:
+    try:
+        log = stage.kubectl("logs", worker, "--container=train")
+    except ClusterError:  # It has just left.
+        return []
     return [(int(step), int(size)) for step, size in re.findall(r"step (\d+) workers (\d+)", log)]
 
 

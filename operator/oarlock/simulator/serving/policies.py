@@ -122,7 +122,7 @@ class Kpa:
     def __init__(self, generosity: Mapping[str, float]) -> None:
         self._generosity = generosity
         self._values = {pool: deque[float](maxlen=30) for pool in generosity}
-        self._calm_at = dict.fromkeys(generosity, 0.0)
+        self._calm_at = dict.fromkeys(generosity, 60.0)  # It starts in panic, so as not to shrink on no data.
 
     def sizes(self, fleet: Fleet) -> Mapping[str, int]:
         return {pool: self._size(fleet, pool) for pool in self._generosity}
