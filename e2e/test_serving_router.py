@@ -80,7 +80,7 @@ class Cutter(Vllm):
 
     async def relay(self, request):
         async with await self.send(request.method, request.path, await request.read()) as reply:
-            response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.headers["Content-Type"]})
+            response = web.StreamResponse(status=reply.status, headers={"Content-Type": reply.content_type})
             await response.prepare(request)
             if self.events and reply.content_type == "text/event-stream":
                 events, self.events = self.events, None
