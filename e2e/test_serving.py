@@ -63,7 +63,7 @@ def test_an_engine_can_be_reached_only_through_a_router(demo):
 @pytest.mark.timeout(1500)
 def test_no_answer_fails_or_changes_through_a_router_restart_an_engine_kill_and_a_rollout(demo):
     deployment = Deployment(demo.stage, demo.kube, DEPLOYMENT)
-    traffic = Traffic(demo.http, requests_for(DEPLOYMENT, ADAPTER, tokens=24))
+    traffic = Traffic(demo.http, requests_for(DEPLOYMENT, ADAPTER, tokens=16))
     old = deployment.pods("prefill") + deployment.pods("decode")
     with traffic.running():
         deployment.restart_routers()

@@ -226,6 +226,7 @@ def test_an_engine_that_tolerates_a_cordon_is_not_moved_round_and_round(operator
     namespace.add_node("a")
     serving = Serving(namespace, decode={"template": {"spec": {"tolerations": [{"operator": "Exists"}]}}})
     (first,) = serving.run_to_completion()
+    namespace.add_node("b")
     namespace.patch("Node", "a", {"spec": {"unschedulable": True}})
     serving.change(decode=pool(2))
     assert name_of(first) in map(name_of, serving.run_to_completion())

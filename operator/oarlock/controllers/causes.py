@@ -3,6 +3,9 @@
 from oarlock.controllers.pod import Pod, Problem
 from oarlock.controllers.pods import Pods
 
+# What a kubelet says in the moment before the API server knows that the pod is on its node.
+_PASSING = ("no relationship found", "failed to sync secret cache")
+
 
 async def cause_of(pods: Pods, pod: Pod) -> Problem | None:
     """A container that failed is taken to be failing still until its pod is ready, also while it starts again."""
@@ -14,8 +17,7 @@ async def cause_of(pods: Pods, pod: Pod) -> Problem | None:
             where = f"container {container.name} of pod {pod.name}"
             return Problem("ContainerFailed", f"{where} exited with {ended.code}: {why}")
     problem = await pods.diagnose(pod)
-    # Probes fail while a pod starts, and for a moment the API server may not know that the pod is on its node.
-    if problem and (problem.reason == "Unhealthy" or "no relationship found" in problem.message):
+    if problem and (problem.reason == "Unhealthy" or any(each in problem.message for each in _PASSING)):
         return None
     if problem and problem.reason in ("ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"):
         return Problem("ImageUnavailable", problem.message)
