@@ -7,7 +7,7 @@ import sys
 import click
 
 from e2e.bench import adapters_live, adapters_vllm
-from e2e.bench.adapters_zipf import POLICIES, Scenario, simulate
+from e2e.bench.adapters_zipf import ADAPTERS, ENGINES, POLICIES, Scenario, simulate
 from oarlock_workers.engine.shelf import Limits
 
 BASELINES = [policy for policy in POLICIES if policy != "oarlock"]
@@ -44,14 +44,15 @@ def show(title, results):
     table(title, header, [(policy, *figures.values()) for policy, figures in results.items()])
 
 
-def zipf(**options):
+def zipf(length, **options):
     scenarios = {
-        name: Scenario(Limits.disk_bytes // size, requests, **options) for name, (size, requests) in SHELVES.items()
+        name: Scenario(Limits.disk_bytes // size, length * requests, **options)
+        for name, (size, requests) in SHELVES.items()
     }
     figures = []
     for name, scenario in scenarios.items():
         results = {policy: simulate(scenario, policy) for policy in POLICIES}
-        if scenario.fewest_cold_share():  # Otherwise little is ever evicted.
+        if ENGINES * scenario.room < ADAPTERS:  # Otherwise little is ever evicted.
             results["bounded hashing, LRU"] = simulate(scenario, "bounded hashing", by_recency=True)
         floor = f"no policy can expect under {scenario.fewest_cold_share():.3f}"
         show(f"Simulated: {name}, {scenario.room:,} on each engine ({floor})", results)
@@ -86,12 +87,13 @@ def vllm(cluster):
 @click.option("--exponent", default=float(Scenario.exponent), help="Of the Zipf distribution.")
 @click.option("--rate", default=float(Scenario.rate), help="Requests a second.")
 @click.option("--slots", default=Scenario.slots, help="Adapters in one batch, as vLLM's --max-loras.")
+@click.option("--length", type=click.IntRange(1), default=1, help="Multiplies the simulated requests.")
 @click.option("--seed", default=0)
 @click.option("--cluster", help="A running local cluster to use, instead of starting one.")
-def main(parts, names, cluster, **options):
+def main(parts, names, cluster, length, **options):
     runners = {
         "growth": lambda: growth(names),
-        "zipf": lambda: zipf(**options),
+        "zipf": lambda: zipf(length, **options),
         "vllm": lambda: vllm(cluster),
         "live": lambda: live(**options),
     }

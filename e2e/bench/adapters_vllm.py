@@ -22,8 +22,10 @@ ROUNDS = 7
 @contextlib.contextmanager
 def deployment(cluster_name: str | None):
     with contextlib.ExitStack() as stack:
-        cluster = localcluster.find(cluster_name) if cluster_name else None
-        if cluster is None:
+        if cluster_name:
+            cluster = localcluster.find(cluster_name)
+            assert cluster, f"the cluster {cluster_name!r} is not running"
+        else:
             cluster = stack.enter_context(localcluster.start("bench-adapters", nodes=1, gpus=2))
             cluster.install_chart()
         cluster.add_model(MODEL)

@@ -1,8 +1,8 @@
 """Cold loads under Zipf popularity, in simulated time.
 
-The router's own balancer and the engines' own eviction run against the stand-in engine's scheduler. Shelves reach their
-steady state only after tens of thousands of requests, which is too many to play in real time for each policy. The
-first half of a run fills them, and the second half is measured.
+The router's own balancer and the engines' own eviction run against the stand-in engine's scheduler. Filling the disks
+takes tens of thousands of requests, which is too many to play in real time for each policy. The second half of a run
+is measured.
 """
 
 import bisect
@@ -48,9 +48,11 @@ class Scenario:
             yield now, f"{self.seed}-{rank}", chance.randint(64, 1024), chance.randint(16, 240)
 
     def fewest_cold_share(self):
-        """With the most popular adapters on the disks for good, each once. No policy can expect less."""
-        weights = self.weights()
-        return sum(weights[ENGINES * self.room :]) / sum(weights)
+        """No policy can expect less: the disks hold only so many, and an adapter's first request is always cold."""
+        weights, half = self.weights(), self.requests // 2
+        total = sum(weights)
+        firsts = sum((1 - each / total) ** half - (1 - each / total) ** (2 * half) for each in weights) / half
+        return max(firsts, sum(weights[ENGINES * self.room :]) / total)
 
 
 def least_loaded(replicas, demand, _now, _plan):
