@@ -15,10 +15,10 @@ USAGE = {"stream_options": {"include_usage": True}}
 TOOL = {"tools": [{"type": "function"}], "tool_choice": {"type": "function", "function": {"name": "look_up"}}}
 
 
-def fail_once(pods, fault, token):
-    """The first engine to get a request fails it before `token`."""
+def fail_once(pods, fault, token, joined=1):
+    """The first engine to get a request fails it before `token`. The next sends `joined` tokens in a chunk."""
     for pod in pods:
-        pod.vllm.requests = FirstFails(pod, pods, fault, token)
+        pod.vllm.requests = FirstFails(pod, pods, fault, token, joined)
 
 
 class FirstFails(list):
@@ -26,8 +26,10 @@ class FirstFails(list):
         self.setting = setting
 
     def append(self, request):
-        pod, pods, fault, token = self.setting
-        setattr(pod.vllm, fault, None if any(each.vllm.requests for each in pods) else token)
+        pod, pods, fault, token, joined = self.setting
+        first = not any(each.vllm.requests for each in pods)
+        setattr(pod.vllm, fault, token if first else None)
+        pod.vllm.chunk_tokens = 1 if first else joined
         super().append(request)
 
 
@@ -72,6 +74,17 @@ async def test_wherever_a_stream_breaks_the_client_gets_the_undisturbed_answer(r
             assert received(await rig.ask(path, **fields)) == undisturbed, (path, token)
     ways = {way for way, count in before.items() if metric("resumed_streams_total", way=way) > count}
     assert ways == ({"continued"} if case in CONTINUED else {"replayed"} if case in REPLAYED else set(before))
+
+
+@pytest.mark.parametrize("fields", [TOOL, {"presence_penalty": 1, "logprobs": 1, "return_token_ids": True}])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+async def test_a_replay_may_join_tokens_into_other_chunks(rig, pods, path, fields):
+    fields = fields | {"stream": True, "max_tokens": TOKENS}
+    undisturbed = received(await rig.ask(path, **fields))
+    for token in range(1, TOKENS):
+        fail_once(pods, "break_at", token, joined=5)
+        assert received(reply := await rig.ask(path, **fields)) == undisturbed, token
+        assert str(reply.documents).count("'id'") - len(reply.documents) == ("tools" in fields and path == CHAT)
 
 
 @pytest.mark.parametrize("fault", ["error_at", "abort_at"])

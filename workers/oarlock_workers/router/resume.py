@@ -17,7 +17,7 @@ import orjson
 
 from oarlock_workers.engine.web import Refusal
 from oarlock_workers.router.calls import Call, is_one_plain_answer
-from oarlock_workers.router.transcript import Event, Said, Transcript, pieces, prompt_ids_in, text_of
+from oarlock_workers.router.transcript import Event, Said, Transcript, pieces, places, prompt_ids_in, text_of
 
 Detokenize = Callable[[list[int]], Awaitable[str]]
 
@@ -72,19 +72,40 @@ class Replay:
         return []
 
     def _repeats(self, choice: Event) -> bool:
+        """Takes out what the client has, and tells whether that was all. A busy engine joins tokens into one chunk."""
         if (index := choice["index"]) not in self._behind:
             return False
         said, again, ids = self._transcript.choices[index], self._again[index], choice.get("token_ids") or []
-        same_ids = said.token_ids[len(again.token_ids) : len(again.token_ids) + len(ids)] == ids
-        same_text = all(
-            said.texts.get(name, "").startswith(text, len(again.texts[name])) for name, text in pieces(choice)
-        )
-        if not (same_ids and same_text):
+        known_ids = said.token_ids[len(again.token_ids) : len(again.token_ids) + len(ids)]
+        if ids[: len(known_ids)] != known_ids:
             raise Mismatch
-        again.add(choice)
+        again.token_ids += known_ids
+        for name, holder, key in [*places(choice)]:
+            start = len(again.texts[name])
+            known = said.texts.get(name, "")[start : start + len(holder[key])]
+            if not holder[key].startswith(known):
+                raise Mismatch
+            again.texts[name] += known
+            holder[key] = holder[key][len(known) :] or (None if key in ("finish_reason", "name") else "")
         if again.size == self._behind[index]:
             del self._behind[index]
-        return True
+        if len(ids) == len(known_ids) and not any(pieces(choice)):
+            return True
+        if index in self._behind:
+            raise Mismatch
+        _drop_first_tokens(choice, len(known_ids))
+        for call in choice.get("delta", {}).get("tool_calls") or ():
+            if said.texts.get(f"tool {call.get('index')} name"):
+                call.pop("id", None)
+        return False
+
+
+def _drop_first_tokens(choice: Event, count: int) -> None:
+    choice["token_ids"] = choice.get("token_ids") and choice["token_ids"][count:]
+    if "prompt_token_ids" in choice:
+        choice["prompt_token_ids"] = None
+    if logprobs := choice.get("logprobs"):
+        choice["logprobs"] = {name: values and values[count:] for name, values in logprobs.items()}
 
 
 class Continuation:

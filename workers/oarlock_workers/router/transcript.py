@@ -26,14 +26,18 @@ def text_of(choice: Event) -> str:
     return (choice["delta"].get("content") if "delta" in choice else choice.get("text")) or ""
 
 
-def pieces(choice: Event) -> Iterator[tuple[str, str]]:
-    """Each piece of text in a chunk's choice, with the name of what it adds to. A tool call's id is random."""
+def places(choice: Event) -> Iterator[tuple[str, Event, str]]:
+    """Where a chunk's choice has text: the name of what it adds to, an object and its key. A call's id is random."""
     delta = choice.get("delta") or {}
-    found = [("text", text_of(choice)), ("finish", choice.get("finish_reason"))]
-    found += [(name, value) for name, value in delta.items() if name != "content" and isinstance(value, str)]
+    found = [("text", choice, "text"), ("finish", choice, "finish_reason")]
+    found += [("text" if key == "content" else key, delta, key) for key in delta]
     for call in delta.get("tool_calls") or ():
-        found += [(f"tool {call.get('index')} {name}", value) for name, value in (call.get("function") or {}).items()]
-    return ((name, value) for name, value in found if value)
+        found += [(f"tool {call.get('index')} {key}", call["function"], key) for key in call.get("function") or ()]
+    return ((name, holder, key) for name, holder, key in found if holder.get(key) and isinstance(holder[key], str))
+
+
+def pieces(choice: Event) -> Iterator[tuple[str, str]]:
+    return ((name, holder[key]) for name, holder, key in places(choice))
 
 
 @dataclass
