@@ -39,7 +39,7 @@ async def throughput(contender, gang, options):
 
 async def compare(options):
     print(f"{options.pods} one-GPU pods on {options.nodes} nodes; medians of {options.trials}")
-    print(f"{'gang':>4}  {'contender':<24}{'seconds':>8}{'pods/s':>8}{'writes/pod':>12}{'one job, ms':>13}")
+    print(f"{'gang':>4}  {'contender':<26}{'seconds':>8}{'pods/s':>8}{'writes/pod':>12}{'one job, ms':>13}")
     figures = {}
     for gang in options.gangs:
         runs = {contender: [] for contender in options.contenders}
@@ -52,18 +52,22 @@ async def compare(options):
         }
         for contender, row in medians.items():
             numbers = f"{row['seconds']:>8.2f}{options.pods / row['seconds']:>8.0f}{row['writes_per_pod']:>12.2f}"
-            print(f"{gang:>4}  {contender:<24}{numbers}{row['latency_ms']:>13.1f}", flush=True)
+            print(f"{gang:>4}  {contender:<26}{numbers}{row['latency_ms']:>13.1f}", flush=True)
         figures[f"gangs_of_{gang}"] = medians | speedups(medians)
     return figures | {"speedup": figures.get(f"gangs_of_{HEADLINE_GANG}", {}).get("speedup")}
 
 
 def speedups(medians):
-    """Against the faster of the baselines that ran."""
-    peers = [row for contender, row in medians.items() if contender != "oarlock"]
-    if not peers or "oarlock" not in medians:
-        return {}
-    names = {"seconds": "speedup", "latency_ms": "latency_speedup"}
-    return {name: round(min(row[of] for row in peers) / medians["oarlock"][of], 2) for of, name in names.items()}
+    ratios = {
+        "speedup": ("indexed-job", "seconds"),
+        "latency_speedup": ("indexed-job", "latency_ms"),
+        "speedup_vs_least_scoring": ("indexed-job-least-scoring", "seconds"),
+    }
+    return {
+        name: round(medians[peer][figure] / medians["oarlock"][figure], 2)
+        for name, (peer, figure) in ratios.items()
+        if {peer, "oarlock"} <= medians.keys()
+    }
 
 
 async def large_cluster(nodes):

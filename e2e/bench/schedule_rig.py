@@ -77,7 +77,14 @@ class Rig:
         return {name: sum(process.cpu_times()[:2]) for name, process in processes.items()}
 
     def writes(self):
-        """All that the API server has been asked to write, but for leases."""
+        """All that the API server has been asked to write, but for leases, once the writes that trail have ended."""
+        before, now = -1, self._writes_so_far()
+        while now != before:
+            time.sleep(1.2)  # the Job controller batches for a second
+            before, now = now, self._writes_so_far()
+        return now
+
+    def _writes_so_far(self):
         counts = re.findall(r"^apiserver_request_total\{(.*)\} (\S+)$", self._kube.http.get("/metrics").text, re.M)
         is_write = re.compile('verb="(POST|PUT|PATCH|APPLY)"').search
         return sum(float(count) for labels, count in counts if is_write(labels) and '"leases"' not in labels)

@@ -48,6 +48,7 @@ class Manager:
             tasks.create_task(self._watch())
             tasks.create_task(self._sweep())
             tasks.create_task(self._context.events.run())
+            tasks.create_task(self._context.statuses.run())
             tasks.create_task(self._context.queue.run(self._reconcile, _WORKERS))
             if self._never_reconciled:
                 await self._all_reconciled.wait()

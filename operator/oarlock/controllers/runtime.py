@@ -33,7 +33,7 @@ class Context:
         self.gangs = Gangs(self.pods, self.queue.add)
         self.children = Children(api, child_kinds, self.queue.add)
         self.events = Events(api)
-        self.statuses = Statuses(api, self.resources, self.events)
+        self.statuses = Statuses(api, self.resources, self.events, self.queue.add)
         # Each is kept current from the start, also in a standby. A controller's __init__ may add its own.
         self.watched: list[Cache[Any]] = [self.nodes, self.pods.cache, *self.children.caches.values()]
 

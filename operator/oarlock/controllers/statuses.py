@@ -1,6 +1,7 @@
 """Writing a resource's status: only on a change, never over a newer one, and with an event for each new cause."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ R = TypeVar("R", bound=Resource)
 
 MAX_MESSAGE = 4096
 _CONFLICT_ATTEMPTS = 5
+_MAX_POSTPONED_SECONDS = 30
 
 
 class Finding(NamedTuple):
@@ -30,10 +32,31 @@ class GoneError(Exception):
 
 
 class Statuses:
-    def __init__(self, api: Api, resources: Resources, events: Events) -> None:
+    def __init__(self, api: Api, resources: Resources, events: Events, wake: Callable[[str], None]) -> None:
         self._api = api
         self._resources = resources
         self._events = events
+        self._wake = wake
+        self._postponed: set[str] = set()
+        self._overdue: set[str] = set()
+        self._any_postponed = asyncio.Event()
+
+    def postpone(self, resource: Resource) -> bool:
+        """For a status that only informs. If pods are being made and bound in a burst, it is woken after that."""
+        if not self._api.busy or resource.uid in self._overdue:
+            self._overdue.discard(resource.uid)
+            return False
+        self._postponed.add(resource.uid)
+        self._any_postponed.set()
+        return True
+
+    async def run(self) -> None:
+        while await self._any_postponed.wait():
+            await self._api.quiet(_MAX_POSTPONED_SECONDS)
+            self._any_postponed.clear()
+            self._overdue, self._postponed = self._postponed, set()
+            for uid in self._overdue:
+                self._wake(uid)
 
     async def update(self, resource: R, findings: Iterable[Finding] = (), **fields: Any) -> R:
         """Lays conditions and fields over the latest status, leaving the rest. It is stored when this returns."""

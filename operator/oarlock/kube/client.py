@@ -57,10 +57,14 @@ class Api:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def quiet(self) -> None:
-        """Waits, for at most a second, until requests no longer queue up. Writes that can wait call this first."""
-        for _ in range(20):
-            if not self._slots.locked():
+    @property
+    def busy(self) -> bool:
+        return self._slots.locked()
+
+    async def quiet(self, patience: float = 1) -> None:
+        """Waits until requests no longer queue up, or patience ends. Writes that can wait call this first."""
+        for _ in range(int(patience / 0.05)):
+            if not self.busy:
                 return
             await asyncio.sleep(0.05)
 

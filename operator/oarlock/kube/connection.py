@@ -2,22 +2,26 @@
 
 import os
 import ssl
-from dataclasses import dataclass
+import time
 from pathlib import Path
 
 import aiohttp
 from kubernetes import config
 from kubernetes.client import Configuration
 
+_CREDENTIAL_SECONDS = 5
+
 
 class ConnectionSetupError(Exception):
     pass
 
 
-@dataclass(frozen=True)
 class Connection:
-    configuration: Configuration
-    namespace: str  # the one that kubectl would use
+    def __init__(self, configuration: Configuration, namespace: str) -> None:
+        self.configuration = configuration
+        self.namespace = namespace  # the one that kubectl would use
+        self._credentials: dict[str, str] = {}
+        self._credentials_until = 0.0
 
     @classmethod
     def load(cls, kubeconfig: Path | None = None, context: str | None = None) -> "Connection":
@@ -62,8 +66,9 @@ class Connection:
     async def _authenticate(
         self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
     ) -> aiohttp.ClientResponse:
-        # Asked for on every request, because tokens rotate.
-        for credential in self.configuration.auth_settings().values():
-            request.headers[credential["key"]] = credential["value"]
+        if time.monotonic() >= self._credentials_until:  # tokens rotate, and asking costs as much as a request
+            self._credentials = {each["key"]: each["value"] for each in self.configuration.auth_settings().values()}
+            self._credentials_until = time.monotonic() + _CREDENTIAL_SECONDS
+        request.headers.update(self._credentials)
         request.server_hostname = self.configuration.tls_server_name
         return await send(request)

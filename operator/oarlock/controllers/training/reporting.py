@@ -45,7 +45,7 @@ async def report(
     if run:
         context.wake(resource, PROGRESS_SECONDS)
         await run.write(findings, **fields)
-    else:
+    elif not context.statuses.postpone(resource):
         await context.statuses.update(resource, findings, state=conditions.state_of(findings), **fields)
 
 
