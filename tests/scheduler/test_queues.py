@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from oarlock.scheduler import Cause, Queue, Reason
+from oarlock.scheduler import Cause, Queue, Reason, Usage
 from tests.scheduler.world import GPU, HOUR, World, part, queue
 
 
@@ -109,6 +109,13 @@ def test_past_use_counts_against_a_queue_across_a_restart_and_fades(days_later, 
     fill(world, "b", 1)
     world.run()
     assert world.running() == {winner}
+
+
+def test_stored_use_catches_up_with_what_is_found_running():
+    world = World(1)
+    world.snapshot.put_queue(queue("a"), Usage(average=0, at=-24 * HOUR))
+    world.submit("job", queue="a", on=["n0"])
+    assert world.snapshot.usage("a", 0).average == pytest.approx(4)
 
 
 def test_a_queue_below_its_share_pauses_jobs_that_can_yield():

@@ -22,7 +22,8 @@ class Account:
         self.was_borrowing = False
         self._half_life = half_life
         self._history = self._latest = history
-        self._level = history.average if history else 0.0
+        self._level: float | None = None
+        """The use since `_history`. After a restart, what is found in use is taken to have been so all along."""
         self.configure(queue)
 
     def configure(self, queue: Queue) -> None:
@@ -70,9 +71,8 @@ class Account:
     def usage(self, now: float) -> Usage:
         if self._latest is None or self._latest.at != now:
             average, at = self._history or (0.0, now)
-            self._latest = Usage(
-                self._level + (average - self._level) * 0.5 ** (max(now - at, 0) / self._half_life), now
-            )
+            level = self.size if self._level is None else self._level
+            self._latest = Usage(level + (average - level) * 0.5 ** (max(now - at, 0) / self._half_life), now)
         return self._latest
 
     def settle(self, now: float) -> None:

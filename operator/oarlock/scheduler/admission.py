@@ -159,6 +159,9 @@ def _serve_holder(snapshot: Snapshot, claim: Claim, allowed: int, outcome: Outco
     assert hold
     sound = _matches(claim, hold.picks) and still_fit(ledger.soon, hold.picks)
     ready = sound and still_fit(ledger.free, hold.picks)
+    elsewhere = any(ledger.free.fitting(want.requests) & need.scope & allowed for want in need.wants)
+    if sound and not ready and not elsewhere and account.headroom(need.total, account.staying) >= 0:
+        return False
     freed, eased = ledger.freed, account.eased
     ledger.drop_hold(state)
     picks = hold.picks if ready else place(ledger.index, ledger.free, need, allowed)

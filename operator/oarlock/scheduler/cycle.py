@@ -81,7 +81,7 @@ def _settle_accounts(snapshot: Snapshot, now: float) -> None:
     ledger = snapshot.ledger
     for account in ledger.charged:
         snapshot.waiting.changed[account] = None
-        if account.queue.name or snapshot.accounts.named:
+        if snapshot.accounts.named:
             account.settle(now)
         borrowing = account.borrows() if account.queue.guaranteed else True
         if borrowing and not account.was_borrowing:
@@ -92,6 +92,9 @@ def _settle_accounts(snapshot: Snapshot, now: float) -> None:
 
 
 def _worth_trying(snapshot: Snapshot, now: float) -> list[Line]:
+    """The lines whose last failure the news could have overturned."""
+    if not snapshot.waiting.by_key:
+        return []
     overdue_since = now - snapshot.policy.overdue_after
     lowest = min((standing.priority for standing in snapshot.victims.groups), default=math.inf)
     lines = []

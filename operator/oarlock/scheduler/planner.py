@@ -116,7 +116,7 @@ class Planner:
     def _let_off(self) -> None:
         """Dearest first. A pod whose seat goes back to its owner may find another among what stays free."""
         trial = self._trial
-        for taken in sorted(trial.taken[::-1], key=lambda taken: self._own_cost(taken.offer), reverse=True):
+        for taken in sorted(trial.taken, key=lambda taken: self._own_cost(taken.offer))[::-1]:
             state = taken.offer.state
             stopped = any(other.offer.state is state and other.offer.harm is not Harm.SHRINK for other in trial.taken)
             if taken.offer.harm is Harm.SHRINK and stopped:

@@ -112,13 +112,14 @@ def _end_earmarks(snapshot: Snapshot, now: float) -> None:
 
 def _choose_nodes(snapshot: Snapshot, line: Line, before: Reservation | None) -> int:
     ledger, need = snapshot.ledger, line.need
-    if before and before.nodes and before.need is need:
-        if not line.focus and not line.touched & before.nodes:
-            return before.nodes
-        domain = ledger.index.domain(next(bits(before.nodes)), need.required)
-        if nodes := _emptiest(snapshot, need, (before.nodes | line.focus) & domain, before.nodes):
+    held = before.nodes & need.scope if before else 0
+    if before and held:
+        if before.need is need and not line.focus and not line.touched & held:
+            return held
+        domain = ledger.index.domain(next(bits(held)), need.required)
+        if nodes := _emptiest(snapshot, need, (held | line.focus) & domain, held):
             return nodes
-    return _emptiest(snapshot, need, ALL, 0)
+    return _emptiest(snapshot, need, ALL, held)
 
 
 def _emptiest(snapshot: Snapshot, need: Need, allowed: int, held: int) -> int:
