@@ -63,7 +63,7 @@ def test_a_sharded_run_is_resized_live_and_survives_a_partition_with_the_losses_
 
     eventually(lambda: status().get("progress"), "the first step", PATIENCE, 0.5)
     system = kube.within(OPERATOR_NAMESPACE)
-    leader = system.get("Pod", system.get("Lease", "oarlock")["spec"]["holderIdentity"])
+    leader = system.get("Pod", system.get("Lease", "oarlock")["spec"]["holderIdentity"].partition(":")[0])
     nodes = {name: namespace.get("Pod", name)["spec"]["nodeName"] for name in status()["membership"]["pods"]}
     victim, survivor = sorted(nodes, key=lambda name: nodes[name] == leader["spec"]["nodeName"])
 
