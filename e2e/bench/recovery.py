@@ -6,6 +6,7 @@ import random
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from statistics import mean, median, stdev
 
@@ -19,6 +20,7 @@ CONTENDERS = [
     ("oarlock", "ddp", rigs.start_oarlock),
     ("torchrun", "ddp", rigs.start_torchrun),
     ("torchft", "ddp", rigs.start_torchft),
+    ("torchft_impatient", "ddp", partial(rigs.start_torchft, join_timeout_ms=100)),
     ("oarlock", "fsdp", rigs.start_oarlock),
     ("torchrun", "fsdp", rigs.start_torchrun),
 ]
@@ -41,7 +43,7 @@ def recovery(options):
     for (layout, size, name), trials in sorted(seconds.items()):
         row(f"  {layout} {size}M {name}", median(trials), min(trials), max(trials))
     figures = {"recovery_seconds": {f"{n}_{layout}_{size}M": median(t) for (layout, size, n), t in seconds.items()}}
-    for peer in ("torchrun", "torchft"):
+    for peer in ("torchrun", "torchft", "torchft_impatient"):
         speedups = {
             f"{layout}_{size}M": median(trials) / median(seconds[layout, size, "oarlock"])
             for (layout, size, name), trials in seconds.items()
@@ -67,6 +69,7 @@ def _recover_once(start, layout, size):
         kill = start(arena)
         arena.first_commit(3, steps=WARM_STEPS)
         time.sleep(random.uniform(0, 0.5))  # anywhere within a step
+        assert arena.commits()[-1].workers == 3, "a worker had dropped out before the kill"
         killed = time.time()
         kill()
         return arena.first_commit(2, after=killed).time - killed
@@ -194,14 +197,14 @@ PARTS = {part.__name__: part for part in (recovery, resize, overhead, checkpoint
 
 
 def main():
-    names = ["oarlock", "torchrun", "torchft"]
+    names = sorted({name for name, _, _ in CONTENDERS})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--contenders", nargs="+", choices=names, default=names)
     parser.add_argument("--sizes", nargs="+", type=int, default=[4, 16], help="millions of parameters")
     parser.add_argument("--trials", type=int, default=3)
     options = parser.parse_args()
-    if "recovery" in options.parts and "torchft" in options.contenders and not is_sealed():
+    if "recovery" in options.parts and any("torchft" in name for name in options.contenders) and not is_sealed():
         rigs.install_torchft()
     reexec_sealed()
     figures = {}

@@ -135,10 +135,10 @@ def test_with_all_memory_lost_the_job_resumes_from_storage_and_preemption_loses_
     trial.assert_matches(undisturbed)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
-def test_memory_threads_and_descriptors_stay_flat_over_50_recoveries(python, tmp_path, layout):
+@pytest.mark.parametrize(("layout", "micro"), [("ddp", 3), ("fsdp", 6)])  # so both ranks make a pass in every step
+def test_memory_threads_and_descriptors_stay_flat_over_50_recoveries(python, tmp_path, layout, micro):
     # The state is 2.6 MB, so leaking even a third of it each time would show.
-    trial = Trial(python, tmp_path, steps=10**6, limit=1, layout=layout, hidden=5000, micro=6)
+    trial = Trial(python, tmp_path, steps=10**6, limit=1, layout=layout, hidden=5000, micro=micro)
     timing = Timing(beat=0.1, silence=20, settle=0, blame=0.2)
     with trial.job(min=2, timing=timing, max_restarts=100, backoff_seconds=0) as job:
         for turn in range(50):

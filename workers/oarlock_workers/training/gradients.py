@@ -5,7 +5,7 @@ the backward pass as DDP's do, but also take ranks that have no sample, and the 
 agreeing on a resize or a checkpoint costs no collective of its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -66,10 +66,12 @@ def _cut(weights: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
 
 
 class Buckets:
-    """For a model that every rank has whole."""
+    """For a model that every rank has whole. They serve one generation after another, which saves page faults."""
 
-    def __init__(self, weights: Sequence[nn.Parameter], device: torch.device, tally_size: int) -> None:
-        self._all, self._device, self._tally_size = weights, device, tally_size
+    def __init__(
+        self, weights: Sequence[nn.Parameter], device: torch.device, tally_size: int, check: Callable[[], None]
+    ) -> None:
+        self._all, self._device, self._tally_size, self._check = weights, device, tally_size, check
         self._trainable: list[bool] = []
         self._buckets: list[_Bucket] = []
         self._hooks: list[Any] = []
@@ -81,6 +83,11 @@ class Buckets:
         if trainable != self._trainable:
             self._trainable = trainable
             self._build([weight for weight in self._all if weight.requires_grad])
+        self._hooks = self._hooks or [
+            weight.register_post_accumulate_grad_hook(partial(self._accumulated, number, place))
+            for number, bucket in enumerate(self._buckets)
+            for place, weight in enumerate(bucket.weights)
+        ]
         for bucket in self._buckets:
             bucket.filled = [False] * len(bucket.weights)
         for weight in self._all:
@@ -89,15 +96,11 @@ class Buckets:
 
     def _build(self, weights: list[nn.Parameter]) -> None:
         self.close()
+        self._buckets = []
         runs = _cut(weights)
         last = runs.pop(0) if runs and runs[0][0].dtype == torch.float32 else []
         self._buckets = [_Bucket(run, run[0].dtype, self._device) for run in reversed(runs)]
         self._buckets.append(_Bucket(last, torch.float32, self._device, room=self._tally_size + len(weights)))
-        self._hooks = [
-            weight.register_post_accumulate_grad_hook(partial(self._accumulated, number, place))
-            for number, bucket in enumerate(self._buckets)
-            for place, weight in enumerate(bucket.weights)
-        ]
 
     def before_backward(self, *, last: bool) -> None:
         self._overlapping = last
@@ -106,6 +109,7 @@ class Buckets:
                 bucket.awaited = set(range(len(bucket.weights)))
 
     def _accumulated(self, number: int, place: int, weight: torch.Tensor) -> None:
+        self._check()  # After an abort the rest of the backward pass is wasted time.
         if number < len(self._sums):
             raise RuntimeError("a gradient changed while it was being summed: checkpoint with use_reentrant=False")
         bucket = self._buckets[number]
@@ -148,7 +152,7 @@ class Buckets:
             hook.remove()
         for weight in self._all:
             weight.grad = None
-        self._hooks, self._buckets, self._sums = [], [], []
+        self._hooks, self._sums = [], []
 
 
 class InPlace:

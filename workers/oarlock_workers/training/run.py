@@ -88,6 +88,7 @@ class Run:
         self._state = State(model, optimizers, others, self._order, layout, self.device, save_frozen=save_frozen)
         shelf = Shelf(location) if location else None
         self._saver = Saver(shelf, self._state, self._member, checkpoint_every, keep_checkpoints) if shelf else None
+        self._buckets = None if layout else Buckets(list(model.parameters()), self.device, TALLY_SIZE, self._check)
         self._snapshots = Snapshots()
         self._upkeep = Upkeep(self._state, self._snapshots, self._saver, self._member)
         self._recovery = Recovery(self._state, self._snapshots, shelf, self._member)
@@ -217,6 +218,10 @@ class Run:
         group.abort()
         return True
 
+    def _check(self) -> None:
+        if self._group:
+            self._group.check()
+
     def _abort(self) -> None:
         if self._group:
             self._group.abort()
@@ -260,14 +265,14 @@ class Run:
         useful = -(-self._order.batch_size // self._order.micro_batch_size)
         if ranks > useful and generation.rank == 0:
             self._member.warn("IdleRanks", f"a step's {useful} micro-batches leave some of {ranks} ranks without work")
-        weights = list(state.weights.values())
-        bucketed = mesh is None and ranks > 1
         names = (mesh.mesh_dim_names or ()) if mesh else ()
         return Session(
             state=state,
             group=group,
             feed=Feed(self._source, state.position, self.device, rank, ranks, pad=mesh is not None),
-            gradients=Buckets(weights, self.device, TALLY_SIZE) if bucketed else InPlace(state.model, weights, mesh),
+            gradients=self._buckets
+            if self._buckets and ranks > 1
+            else InPlace(state.model, list(state.weights.values()), mesh),
             activity=Activity(self._member.link, state.model, self.device),
             device=self.device,
             seed=self._order.seed,
