@@ -172,9 +172,11 @@ def test_a_cluster_is_replayed_as_one_pool_and_as_a_split(trace, tmp_path):
     )
     ours, split = json.loads(result.output)["policies"].values()
     assert ours["mean_delay_s"] < split["mean_delay_s"]
-    assert ours["training_work_gpu_hours"] > split["training_work_gpu_hours"]
     assert ours["scaling_efficiency"] == 0.8
-    assert 0 <= ours["idle_gpu_hours"] < 64 * 4680 / 3600
+    healthy = 8 * (8 * 4680 - 864) / 3600
+    hours = ("training_work_gpu_hours", "serving_gpu_hours", "idle_gpu_hours")
+    assert sum(split[name] for name in hours) == pytest.approx(healthy, abs=0.3)
+    assert 0.7 * healthy < sum(ours[name] for name in hours) <= healthy, "pauses and growth cost some work"
 
 
 @pytest.mark.parametrize(

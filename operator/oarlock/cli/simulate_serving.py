@@ -87,7 +87,7 @@ def _scenario(rate: Path | None, days: float, requests: int, options: dict[str, 
 @click.option("--min-replicas", type=click.IntRange(0, 1000), default=1, show_default=True, help="Of each pool.")
 @click.option("--max-replicas", type=click.IntRange(1, 1000), default=1000, show_default=True, help="Of each pool.")
 @click.option("--policy", "policies", type=click.Choice(POLICIES), multiple=True, help="Only these, beside oarlock.")
-@click.option("--tuning-runs", "runs", type=click.IntRange(1, 500), help="For each form of a peer. Default: 6 to 30.")
+@click.option("--tuning-runs", "runs", type=click.IntRange(1, 500), help="For each form of a peer. Default: 6 to 12.")
 @click.option("--processes", type=click.IntRange(1, 64), help="For tuning. Default: one for each core, up to 8.")
 @plot_option
 @json_option

@@ -18,7 +18,7 @@ _TUNING_REQUESTS = 600_000
 
 
 def tuning_runs(scenario: Scenario) -> int:
-    return min(max(_TUNING_REQUESTS // len(scenario.workload), 6), 30)
+    return min(max(_TUNING_REQUESTS // len(scenario.workload), 6), 12)
 
 
 def compare(
