@@ -6,10 +6,11 @@ import sys
 
 import click
 
-from e2e.bench import adapters_live, adapters_vllm
+from e2e.bench import adapters_vllm
 from e2e.bench.adapters_zipf import ADAPTERS, ENGINES, POLICIES, Scenario, simulate
 from oarlock_workers.engine.shelf import Limits
 
+PARTS = ("growth", "zipf", "vllm")
 BASELINES = [policy for policy in POLICIES if policy != "oarlock"]
 # The default disk, full of adapters for Llama 3.1 8B: PEFT's default of rank 8 on q_proj and v_proj in float32, and
 # rank 16 on every linear layer in bfloat16. A larger shelf takes longer to fill.
@@ -60,14 +61,6 @@ def zipf(length, **options):
     return figures[0] | {f"{figure}_large_adapters": value for figure, value in figures[1].items()}
 
 
-def live(**options):
-    scenario = Scenario(room=24, requests=2000, **options)
-    played = {policy: adapters_live.play(scenario, policy) for policy in POLICIES}
-    simulated = {f"{policy}, simulated": simulate(scenario, policy) for policy in POLICIES}
-    show(f"Through the real router: {scenario.room} adapters on each engine", played | simulated)
-    return {f"live_{figure}": value for figure, value in compared(played).items()}
-
-
 def vllm(cluster):
     figures = adapters_vllm.measure(cluster)
     table(f"Real vLLM (medians of {adapters_vllm.ROUNDS})", ["", "seconds"], figures.items())
@@ -75,14 +68,7 @@ def vllm(cluster):
 
 
 @click.command(help=__doc__)
-@click.option(
-    "--part",
-    "parts",
-    type=click.Choice(["growth", "zipf", "vllm", "live"]),
-    multiple=True,
-    default=["growth", "zipf", "vllm"],
-    show_default=True,
-)
+@click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS, show_default=True)
 @click.option("--names", type=click.IntRange(1001), default=1_000_000, help="The size of the large catalog.")
 @click.option("--exponent", default=float(Scenario.exponent), help="Of the Zipf distribution.")
 @click.option("--rate", default=float(Scenario.rate), help="Requests a second.")
@@ -95,7 +81,6 @@ def main(parts, names, cluster, length, **options):
         "growth": lambda: growth(names),
         "zipf": lambda: zipf(length, **options),
         "vllm": lambda: vllm(cluster),
-        "live": lambda: live(**options),
     }
     figures = {figure: round(value, 3) for part in parts for figure, value in runners[part]().items()}
     print(f"\n{json.dumps(figures)}")

@@ -80,11 +80,6 @@ class BoundedHashing:
 POLICIES = {"oarlock": lambda: choose, "least-loaded": lambda: least_loaded, "bounded hashing": BoundedHashing}
 
 
-def figures_of(cold_loads, waits):
-    cuts = statistics.quantiles(waits, n=100)
-    return {"cold_share": cold_loads / len(waits), "ttft_p50": cuts[49], "ttft_p99": cuts[98]}
-
-
 def simulate(scenario, policy, by_recency=False):
     return Run(scenario, policy, Recency if by_recency else Popularity).figures()
 
@@ -190,7 +185,8 @@ class Run:
             action(*arguments)
             self._assign()
         assert not self._asked
-        return figures_of(self.cold_loads, self._waits)
+        cuts = statistics.quantiles(self._waits, n=100)
+        return {"cold_share": self.cold_loads / len(self._waits), "ttft_p50": cuts[49], "ttft_p99": cuts[98]}
 
     def advanced(self, sequence):
         route = sequence.listener
