@@ -1,8 +1,15 @@
 import pytest
 
+from oarlock_workers import storage
 from tests.adapters.catalogs import Spied, new_catalog
 from tests.adapters.folders import peft_folder
 from tests.router.rig import rig_in
+
+
+@pytest.fixture(autouse=True)
+def _unsynced(monkeypatch):
+    """No test here cuts the power, and on a busy disk syncing takes most of their time."""
+    monkeypatch.setattr(storage, "_sync", lambda path: None)
 
 
 @pytest.fixture
