@@ -96,6 +96,7 @@ def test_the_command_refuses_what_cannot_work(trace, arguments, complaint):
         CLEAN.replace(",", ";").replace("10000.5", "10.000,5"),
         "Jobs in May\n\n" + CLEAN.upper() + ",,,\n\n",
         'GPU Count, Arrival (s), service_sec\n8, 1500, 100\n0, 7, 7\n32.0, 500, "10,000.5"\n',
+        CLEAN + "Total,1000,10100.5,40\n",
         CLEAN.replace("b,", HEADER + "b,"),
     ],
 )

@@ -96,7 +96,7 @@ def _worth_trying(snapshot: Snapshot, now: float) -> list[Line]:
     if not snapshot.waiting.by_key:
         return []
     overdue_since = now - snapshot.policy.overdue_after
-    lowest = min((standing.priority for standing in snapshot.victims.groups), default=math.inf)
+    exposed: dict[int, int] = {}
     lines = []
     for line in snapshot.waiting.by_key.values():
         since, _, _, oldest = line.by_wait[0]
@@ -106,8 +106,11 @@ def _worth_trying(snapshot: Snapshot, now: float) -> list[Line]:
         elif line.newcomers or (since <= overdue_since) != line.overdue:
             worth = True
         elif line.focus or line.eased:
+            priority = oldest.gang.priority
+            if priority not in exposed:
+                exposed[priority] = snapshot.victims.exposed_to(priority)
             worth = (
-                lowest <= oldest.gang.priority
+                (ALL if line.account.limit else line.focus) & exposed[priority]
                 or _gained_room(snapshot, line)
                 or (line.eased and line.account.limit)
                 or line.account.guarantees(line.need.total)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from oarlock.scheduler.accounts import Account
 from oarlock.scheduler.gangs import GangState
+from oarlock.scheduler.nodes import ALL
 
 
 class Harm(IntEnum):
@@ -71,6 +72,16 @@ class Victims:
                     group.mask &= ~(1 << node)
             if not group.pods:
                 del self.groups[group.standing]
+
+    def exposed_to(self, priority: int) -> int:
+        """The nodes on which a change could give this priority a victim. Any node could be where one is moved to."""
+        mask = 0
+        for standing, group in self.groups.items():
+            if standing.harm is Harm.YIELD and standing.priority <= priority:
+                return ALL
+            if standing.priority < priority or (standing.harm is Harm.SHRINK and standing.priority == priority):
+                mask |= group.mask
+        return mask
 
     def _add(self, standing: Standing) -> Group:
         group = self.groups[standing] = Group(standing)

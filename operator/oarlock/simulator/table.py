@@ -10,6 +10,8 @@ from typing import NamedTuple
 MAX_BYTES = 512 * 2**20
 _SEPARATORS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
+_REMARK = re.compile(r"#|```|\s*(grand |sub)?(totals?|sum|average|mean)\W*$", re.IGNORECASE)
+"""How a row begins that holds no record."""
 _DECIMAL_COMMA = re.compile(r"[+-]?(\d+|\d{1,3}(\.\d{3})+),\d+([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _SPACED = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019](?=\d{3}(\D|$))")
@@ -73,7 +75,7 @@ def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ())
             reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
             for cells in reader:
                 line = skipped + reader.line_num
-                if not "".join(cells).strip() or cells[0].startswith("#"):
+                if not "".join(cells).strip() or _REMARK.match(cells[0]):
                     continue
                 if len(cells) < width or "".join(cells[len(header) :]).strip():
                     raise TraceError(f"{path}, line {line}: {len(cells)} values under a header of {len(header)}")
