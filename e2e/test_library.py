@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from oarlock.localcluster.cluster import OPERATOR_NAMESPACE
+from e2e.test_training import JOB_LABEL, logged, quietest, status
 from tests.controllers.jobs import job
 from tests.support.waiting import eventually
 
@@ -48,33 +48,32 @@ def test_a_sharded_run_is_resized_live_and_survives_a_partition_with_the_losses_
         "volumeMounts": [{"name": "scripts", "mountPath": "/scripts"}],
     }
     pod = {"volumes": [{"name": "scripts", "configMap": {"name": "scripts"}}]}
-    # A worker takes both of a node's GPUs, so each has a node to itself.
-    namespace.create(job("job", 2, 2, pod=pod, container=container, processesPerWorker=1))
-
-    def status():
-        return namespace.get("TrainingJob", "job").get("status", {})
+    apart = {"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {JOB_LABEL: "job"}}}
+    pod["affinity"] = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
+    namespace.create(job("job", 2, gpus=0, pod=pod, container=container))  # Other tests' deployments may hold GPUs.
 
     def stepping(name, state):
         def check():
-            found = commits(kubectl("logs", name, "-c", "train"))
+            found = commits("\n".join(logged(kubectl, name, "step .*")))
             return sum(bool(re.fullmatch(state, each[2])) for each in found[-3:]) == 3 and found
 
         return eventually(check, f"{name} steps as one of {state}", PATIENCE, 1)
 
-    eventually(lambda: status().get("progress"), "the first step", PATIENCE, 0.5)
-    system = kube.within(OPERATOR_NAMESPACE)
-    leader = system.get("Pod", system.get("Lease", "oarlock")["spec"]["holderIdentity"].partition(":")[0])
-    nodes = {name: namespace.get("Pod", name)["spec"]["nodeName"] for name in status()["membership"]["pods"]}
-    victim, survivor = sorted(nodes, key=lambda name: nodes[name] == leader["spec"]["nodeName"])
+    eventually(lambda: status(namespace).get("progress"), "the first step", PATIENCE, 0.5)
+    pods = [namespace.get("Pod", name) for name in status(namespace)["membership"]["pods"]]
+    target = quietest(kube, pods)
+    victim, survivor = (each["metadata"]["name"] for each in sorted(pods, key=lambda each: each is not target))
 
-    namespace.patch("TrainingJob", "job", {"spec": {"workers": {"min": 2, "max": 3}}})
+    # Raising only the maximum would wait for the scheduler's cooldown between resizes.
+    namespace.patch("TrainingJob", "job", {"spec": {"workers": {"min": 3, "max": 3}}})
     grown = stepping(survivor, "3 from memory")
     assert [step for step, _, _ in grown] == list(range(1, len(grown) + 1))
-    cluster.node(nodes[victim]).cut_off()
+    namespace.patch("TrainingJob", "job", {"spec": {"workers": {"min": 2, "max": 3}}})
+    cluster.node(target["spec"]["nodeName"]).cut_off()
     disturbed = stepping(survivor, "2 from (snapshot|memory)")  # the latter if the snapshot is of the last step
 
-    assert status()["failures"][0]["pod"] == victim
-    assert status()["progress"]["samplesPerSecond"] > 0
+    assert status(namespace)["failures"][0]["pod"] == victim
+    assert status(namespace)["progress"]["samplesPerSecond"] > 0
     command = [sys.executable, "-c", SCRIPT, "ddp", str(max(disturbed)[0]), "0"]
     expected = {step: loss for step, loss, _ in commits(subprocess.check_output(command, cwd=TOY.parent, text=True))}
     for step, loss, _ in disturbed:

@@ -6,7 +6,6 @@ import random
 import sys
 import time
 from contextlib import contextmanager
-from functools import partial
 from itertools import pairwise
 from statistics import mean, median, stdev
 
@@ -20,7 +19,6 @@ CONTENDERS = [
     ("oarlock", "ddp", rigs.start_oarlock),
     ("torchrun", "ddp", rigs.start_torchrun),
     ("torchft", "ddp", rigs.start_torchft),
-    ("torchft_impatient", "ddp", partial(rigs.start_torchft, join_timeout_ms=100)),
     ("oarlock", "fsdp", rigs.start_oarlock),
     ("torchrun", "fsdp", rigs.start_torchrun),
 ]
@@ -43,7 +41,7 @@ def recovery(options):
     for (layout, size, name), trials in sorted(seconds.items()):
         row(f"  {layout} {size}M {name}", median(trials), min(trials), max(trials))
     figures = {"recovery_seconds": {f"{n}_{layout}_{size}M": median(t) for (layout, size, n), t in seconds.items()}}
-    for peer in ("torchrun", "torchft", "torchft_impatient"):
+    for peer in ("torchrun", "torchft"):
         speedups = {
             f"{layout}_{size}M": median(trials) / median(seconds[layout, size, "oarlock"])
             for (layout, size, name), trials in seconds.items()
@@ -129,7 +127,7 @@ def overhead(options):
     row("A step without failures, milliseconds", "oarlock", "plain", "overhead", "+/- (95%)")
     found, margins = {}, {}
     for layout in LAYOUTS:
-        seconds = _measure_inside("overhead", layout, min(options.sizes), 2, 10 * options.trials)
+        seconds = _measure_inside("overhead", layout, min(options.sizes), 2, 15 * options.trials)
         ours, plain = seconds["oarlock"], seconds["plain"]
         differences = [(a - b) / mean(plain) for a, b in zip(ours, plain, strict=True)]
         found[layout], margins[layout] = mean(differences), 2 * stdev(differences) / len(differences) ** 0.5
@@ -141,7 +139,7 @@ def checkpoint(options):
     row("A checkpoint blocks, milliseconds", "oarlock", "async_save", "reusing")
     ratios = {}
     for layout in LAYOUTS:
-        seconds = _measure_inside("checkpoint", layout, max(options.sizes), 2, options.trials)
+        seconds = _measure_inside("checkpoint", layout, max(options.sizes), 2, 2 * options.trials)
         ours, *theirs = (1000 * median(each) for each in seconds.values())
         ratios[layout] = ours / min(theirs)
         row(f"  {layout} {max(options.sizes)}M", ours, *theirs)
@@ -202,9 +200,9 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--contenders", nargs="+", choices=names, default=names)
     parser.add_argument("--sizes", nargs="+", type=int, default=[4, 16], help="millions of parameters")
-    parser.add_argument("--trials", type=int, default=3)
+    parser.add_argument("--trials", type=int, default=2)
     options = parser.parse_args()
-    if "recovery" in options.parts and any("torchft" in name for name in options.contenders) and not is_sealed():
+    if "recovery" in options.parts and "torchft" in options.contenders and not is_sealed():
         rigs.install_torchft()
     reexec_sealed()
     figures = {}

@@ -110,13 +110,13 @@ def start_torchrun(arena):
     return partial(kill_tree, [node(1), node(0), node(0)][-1])
 
 
-def start_torchft(arena, join_timeout_ms=60_000):
-    """The default is the lighthouse's own. A brief one leaves out of each step any replica that is that much late."""
+def start_torchft(arena):
+    """The join timeout is the lighthouse command's default. A brief one drops healthy replicas that are a bit late."""
     packages, address = install_torchft(), f"127.0.0.1:{free_port()}"
     serve = (
         "import signal, torchft._torchft as ft; "
         f"server = ft.LighthouseServer({address!r}, min_replicas=2, "
-        f"join_timeout_ms={join_timeout_ms}, quorum_tick_ms=20, heartbeat_timeout_ms=500); signal.pause()"
+        "join_timeout_ms=60_000, quorum_tick_ms=20, heartbeat_timeout_ms=500); signal.pause()"
     )
     environment = {"PYTHONPATH": str(packages), "TORCHFT_LIGHTHOUSE": f"http://{address}", "RUST_LOG": "warn"}
     arena.start([sys.executable, "-c", serve], **environment)
