@@ -17,7 +17,7 @@ from oarlock.simulator.queue import check_fit
 from oarlock.simulator.serving.compare import POLICIES, compare, tuning_runs
 from oarlock.simulator.serving.fleet import Scenario
 from oarlock.simulator.serving.profiles import engine_timing
-from oarlock.simulator.serving.scenarios import kept_busy, scenario_for
+from oarlock.simulator.serving.scenarios import ample, scenario_for
 from oarlock.simulator.serving.timing import LLAMA_70B_A100
 from oarlock.simulator.serving.workload import read_rates, read_requests
 
@@ -125,7 +125,7 @@ def serving(
 @_scenario_options
 @click.option("--days", type=Amount(0.001, 400), default=2, show_default=True, help="Of the rate curve, repeated.")
 @click.option("--job-days", type=Amount(0.001, 400), default=28, show_default=True, help="From the trace's middle.")
-@click.option("--serving-share", type=Amount(0.001, 1), default=0.25, show_default=True, help="Of GPUs, at the peak.")
+@click.option("--serving-share", type=Amount(0.001, 1), default=0.25, show_default=True, help="Of GPUs, with headroom.")
 @click.option("--efficiency", type=Amount(0.5, 1), default=0.8, show_default=True, help="Of a job at twice its GPUs.")
 @plot_option
 @json_option
@@ -146,9 +146,7 @@ def cluster(
     with trace_errors():
         trace, events = read_jobs(jobs), read_faults(faults) if faults else []
         scenario, title = _scenario(rate, days, _CLUSTER_REQUESTS, options)
-        copies = max(
-            round(serving_share * nodes * GPUS_PER_NODE / max(kept_busy(scenario), 2) / scenario.timing.gpus), 1
-        )
+        copies = max(round(serving_share * nodes * GPUS_PER_NODE / (ample(scenario) * scenario.timing.gpus)), 1)
         setup = cluster_of(trace, job_days, nodes, events, scenario, copies, efficiency)
         check_fit(setup.jobs, nodes)
         ours, served = one_pool(setup)

@@ -58,11 +58,6 @@ def fixed(scenario: Scenario, sizes: dict[str, int]) -> Outcome:
 
 def ample(scenario: Scenario) -> int:
     """A size at which neither pool is what holds requests up, even in the busiest minute."""
-    return math.ceil(1.3 * kept_busy(scenario)) + 3
-
-
-def kept_busy(scenario: Scenario) -> float:
-    """The replicas of both pools that the busiest minute would use up."""
     workload, timing = scenario.workload, scenario.timing
     prompts, outputs = workload.prompts.astype(float), workload.outputs
     step = max(scenario.time_per_output_token, 1.1 * timing.per_step)
@@ -72,4 +67,4 @@ def kept_busy(scenario: Scenario) -> float:
     computing = timing.per_prompt + prompts * (timing.per_prompt_token + timing.per_prompt_token_squared * prompts)
     work = computing + np.maximum(batching, room)
     busiest = np.bincount((workload.arrivals // 60).astype(int), work).max() / min(60, workload.seconds)
-    return float(busiest)
+    return math.ceil(1.3 * float(busiest)) + 3
