@@ -27,6 +27,7 @@ class Context:
         self.api = api
         self.settings = settings
         self.queue = WorkQueue()
+        self.queue.accepts = lambda uid: self.resources.by_uid(uid) is not None  # a standby knows none
         self.resources = Resources(api, resource_types, settings.watched_namespaces)
         self.nodes = Cache(api, NODE, _reduce_node)
         self.pods = Pods(api, self.queue.add)

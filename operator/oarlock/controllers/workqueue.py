@@ -15,6 +15,7 @@ class WorkQueue:
         self._running: set[str] = set()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._failures: dict[str, int] = {}
+        self.accepts: Callable[[str], bool] = lambda _: True
 
     def __len__(self) -> int:
         return len(self._wanted)
@@ -23,7 +24,7 @@ class WorkQueue:
         """Of several delayed wake-ups only the earliest is kept: the work asks again for what it still needs."""
         if after > 0:
             self._add_later(key, after)
-        elif key not in self._wanted:
+        elif key not in self._wanted and self.accepts(key):
             self._wanted.add(key)
             if key not in self._running:
                 self._ready.put_nowait(key)
@@ -62,4 +63,6 @@ class WorkQueue:
 
     def _fire(self, key: str) -> None:
         del self._timers[key]
+        if not self.accepts(key):
+            self._failures.pop(key, None)
         self.add(key)

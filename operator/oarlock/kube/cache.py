@@ -69,7 +69,10 @@ class Cache(Generic[T]):
         return len(self._entries)
 
     def listen(self, listener: Listener[T]) -> None:
+        """The listener is first told of what is there already."""
         self._listeners.append(listener)
+        for each in self:
+            listener(None, each)
 
     def put(self, raw: Json) -> None:
         """Takes in an object, unless something newer is known of it."""

@@ -99,7 +99,7 @@ class Api:
         return await self._json("POST", kind, path, body, query={"fieldValidation": "Ignore"})
 
     async def post(self, kind: Kind, namespace: str, name: str, subresource: str, body: Json) -> None:
-        await self._send("POST", kind, kind.path(namespace, name, subresource), body)
+        await self._json("POST", kind, kind.path(namespace, name, subresource), body)
 
     async def replace(self, kind: Kind, manifest: Json) -> Json:
         metadata = manifest["metadata"]
@@ -149,18 +149,6 @@ class Api:
         query: Mapping[str, str] = {},
         headers: Mapping[str, str] = {},
     ) -> Json:
-        reply: Json = orjson.loads(await self._send(method, kind, path, body, query, headers))
-        return reply
-
-    async def _send(
-        self,
-        method: str,
-        kind: Kind,
-        path: str,
-        body: object = None,
-        query: Mapping[str, str] = {},
-        headers: Mapping[str, str] = {},
-    ) -> bytes:
         data = None if body is None else orjson.dumps(body)
         headers = {"Content-Type": "application/json", **headers}
         attempts = 0
@@ -172,7 +160,8 @@ class Api:
                     reply = await response.read()
                 attempts += 1
                 if response.status < 400:
-                    return reply
+                    parsed: Json = orjson.loads(reply)
+                    return parsed
                 if response.status != 429 or attempts == _THROTTLED_ATTEMPTS:
                     raise _error(response.status, reply)
                 await asyncio.sleep(min(float(response.headers.get("Retry-After", 1)), 5))

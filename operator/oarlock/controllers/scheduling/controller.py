@@ -62,15 +62,18 @@ class SchedulingController(Controller[Queue]):
         self._with_claims: set[str] = set()
         self._queues: dict[str, core.Queue] = {}
         self._errands = Errands(context.pods)
-        ledger = Ledger(context, self._snapshot, self._changed.set)
+        self._has_cycled = False
+        self._ledger = ledger = Ledger(context, self._snapshot)
         volumes = Volumes(context, self._volumes_changed)
         self._intake = Intake(self._snapshot, ledger, volumes, Neighbours(context))
         self._binder = Binder(context, self._snapshot, ledger, self._errands)
         self._reporter = Reporter(context, self._snapshot, self._binder)
-        context.gangs.on_change = self._gang_changed
         WAITING.set_function(lambda: self._reporter.waiting)
 
     async def run(self) -> None:
+        self._ledger.open(self._changed.set)
+        self._changed_gangs = dict.fromkeys(self.context.gangs.by_id)
+        self.context.gangs.on_change = self._gang_changed
         await asyncio.gather(self._schedule(), self._reporter.run())
 
     async def reconcile(self, resource: Queue) -> None:
@@ -88,6 +91,8 @@ class SchedulingController(Controller[Queue]):
             self._queues[resource.name] = queue
             self._changed.set()
         self.context.wake(resource, _QUEUE_STATUS_SECONDS)
+        if not self._has_cycled:  # nothing is charged to the queue yet
+            return
         amounts = {name: amount for name, amount in self._snapshot.allocated(resource.name).items() if amount}
         allocated = {name: format_amount(name, amount) for name, amount in sorted(amounts.items())}
         usage = status.usage
@@ -138,6 +143,7 @@ class SchedulingController(Controller[Queue]):
                 self._intake.save_service(*self._records[gang_id])
                 self._reporter.update(*self._records[gang_id])
         self._reporter.cluster_changed()
+        self._has_cycled = True
         return outcome.wake_at
 
     def _take_in(self, gang_id: str) -> None:

@@ -23,16 +23,20 @@ NOTICE_ANNOTATION = f"{GROUP}/notice"
 
 
 class Ledger:
-    def __init__(self, context: Context, snapshot: core.Snapshot, on_change: Callable[[], None]) -> None:
+    def __init__(self, context: Context, snapshot: core.Snapshot) -> None:
+        self._context = context
         self._snapshot = snapshot
         self._in_flight: dict[str, str] = {}  # node by pod uid
         self._repellers = core.Repellers()
-        budgets = Cache(context.api, DISRUPTION_BUDGET, core.budget_from)
-        context.watched.append(budgets)
-        context.nodes.listen(self._node_changed)
-        context.pods.cache.listen(self._pod_changed)
-        budgets.listen(self._budget_changed)
-        for cache in (context.nodes, context.pods.cache, budgets):
+        self._budgets = Cache(context.api, DISRUPTION_BUDGET, core.budget_from)
+        context.watched.append(self._budgets)
+
+    def open(self, on_change: Callable[[], None]) -> None:
+        """Only in the leader: a snapshot that no cycle reads would keep a note of every gang that ever was."""
+        self._context.nodes.listen(self._node_changed)
+        self._context.pods.cache.listen(self._pod_changed)
+        self._budgets.listen(self._budget_changed)
+        for cache in (self._context.nodes, self._context.pods.cache, self._budgets):
             cache.listen(lambda *_: on_change())
 
     def node_of(self, pod: Pod) -> str | None:
