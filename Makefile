@@ -3,24 +3,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+WITH_CONTROL_PLANE := tests/controllers tests/kube tests/localcluster
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Without bytecode each process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
-.PHONY: demo test lint generate setup cluster-cache
+.PHONY: demo test test-controllers test-units lint generate setup cluster-cache
 
 demo: .venv/.cli
 	$(BIN)/oarlock cluster prepare --model $(MODEL)
 	$(BIN)/oarlock demo $(ARGS)
 
-# Two runs, so that the controller tests' control plane is gone before the cluster with nodes starts.
+# Most tests spend their time waiting, so two runs go side by side. The cluster with nodes has the machine to itself.
 # The tests freeze nodes and look inside their network, which takes the namespaces driver.
 test: export OARLOCK_CLUSTER_DRIVER = namespaces
 test: setup
 	@$(MAKE) lint
-	$(BIN)/pytest tests $(ARGS)
+	@echo "Running tests/ ..." >&2
+	@$(MAKE) --jobs=2 --output-sync --keep-going test-controllers test-units
 	$(BIN)/pytest e2e $(ARGS)
+
+test-controllers: .venv/.dev
+	$(BIN)/pytest $(WITH_CONTROL_PLANE) $(ARGS)
+
+test-units: .venv/.dev
+	$(BIN)/pytest tests $(addprefix --ignore=,$(WITH_CONTROL_PLANE)) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

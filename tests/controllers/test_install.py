@@ -7,14 +7,14 @@ import pytest
 import yaml
 
 from oarlock import localcluster
-from oarlock.api.base import API_VERSION
 from oarlock.kube.client import ApiError
 from tools.generate import CHART, ROOT, render_chart
 
 
 def kustomized(folder):
     built = subprocess.run([localcluster.kubectl(), "kustomize", folder], check=True, capture_output=True).stdout
-    return [*yaml.load_all(built, yaml.CSafeLoader)]
+    # PyYAML takes 1e-10 for a string.
+    return [*yaml.load_all(re.sub(rb"(?m): (\d)(e-\d+)$", rb": \1.0\2", built), yaml.CSafeLoader)]
 
 
 def by_name(manifests):
@@ -31,15 +31,15 @@ def differences(wanted, live, path=""):
 
 
 def shown_manifests():
-    """From the examples and the docs, where a block that starts at `spec:` has the kind of the one before it."""
+    """From the examples and the docs, where a lone `spec:` adds to the manifest before it, or to a plain deployment."""
     for path in sorted((ROOT / "manifests/examples").iterdir()):
         for manifest in kustomized(path) if path.is_dir() else yaml.safe_load_all(path.read_text()):
             yield path.name, manifest
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        whole = None
+        whole = {"kind": "ServingDeployment", "metadata": {"name": "a"}, "spec": {"model": {"uri": "hf://org/model"}}}
         for block in re.findall(r"^```yaml\n(.*?)^```", path.read_text(), re.M | re.S):
             for manifest in yaml.safe_load_all(block):
-                if manifest.get("apiVersion") == API_VERSION:
+                if "kind" in manifest:
                     yield path.name, (whole := manifest)
                 elif [*manifest] == ["spec"]:
                     yield path.name, whole | {"spec": whole["spec"] | manifest["spec"]}
