@@ -1,12 +1,13 @@
 """Ranks that freeze, hang or lag are named, and the others go on without a restart."""
 
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
 from oarlock.coordinator.policy import Timing
-from tests.training.rig import Trial
+from tests.training.rig import Trial, run_ranks
 
 STEPS = 12
 
@@ -48,3 +49,8 @@ def test_a_persistently_slow_rank_is_named_although_all_ranks_take_as_long_for_a
     (tmp_path / "slow-2").touch()
     with trial.job(min=3, timing=Timing(beat=0.1, silence=20, slow=1)) as job:
         assert job.wait(lambda: job.status.slow_worker).startswith("Rank 2 ")
+
+
+def test_a_transfer_that_is_cut_half_way_wakes_both_its_ends(python):
+    for code, output in run_ranks([*python, str(Path(__file__).with_name("cut_transfers.py"))], 2):
+        assert code == 0, output

@@ -23,6 +23,7 @@ from oarlock_workers.training.layouts import PIPELINE
 
 # Gloo can't be woken while it waits for a peer to connect, so that wait must be short.
 _CONNECT_SECONDS = 20
+_MARK_TAG, _RECEIPT_TAG = 2**30, 2**30 + 1
 
 
 class Channel:
@@ -68,16 +69,33 @@ class Channel:
         self.broadcast(body, source)
         return as_bytes(body)
 
-    def send(self, tensor: torch.Tensor, rank: int, tag: int) -> Any:
-        return self._backend.send([tensor], rank, tag)
+    def swap(self, outgoing: dict[int, list[torch.Tensor]], incoming: dict[int, list[torch.Tensor]]) -> None:
+        """Sends and receives tensors, by the other rank, which must make the matching call.
 
-    def receive(self, tensor: torch.Tensor, rank: int, tag: int) -> Any:
-        return self._backend.recv([tensor], rank, tag)
+        When a connection ends, gloo wakes those who wait for a message that has not begun, but never those whose
+        message is half way. So ranks wait only for two empty ones: a mark that follows the tensors, and its receipt.
+        """
+        backend, peers = self._backend, sorted(outgoing.keys() | incoming.keys())
 
-    def wait(self, *transfers: Any) -> None:
-        """A send or receive would otherwise keep to the brief timeout that the channel was formed with."""
-        for transfer in transfers:
-            transfer.wait(self._timeout)
+        def post(verb: Any, tag: int) -> list[Any]:
+            return [verb([torch.empty(0, dtype=torch.uint8)], peer, tag) for peer in peers]
+
+        def wait(works: list[Any]) -> None:
+            for work in works:
+                work.wait(self._timeout)  # Or else it keeps to the brief timeout that the channel was formed with.
+
+        rest = [
+            verb([tensor], peer, tag)
+            for verb, by_peer in ((backend.recv, incoming), (backend.send, outgoing))
+            for peer, tensors in by_peer.items()
+            for tag, tensor in enumerate(tensors)
+        ]
+        receipts, marks = post(backend.recv, _RECEIPT_TAG), post(backend.recv, _MARK_TAG)
+        rest += post(backend.send, _MARK_TAG)
+        wait(marks)
+        rest += post(backend.send, _RECEIPT_TAG)
+        wait(receipts)
+        wait(rest)
 
     def close(self) -> None:
         self._backend = None

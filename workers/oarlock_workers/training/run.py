@@ -231,9 +231,10 @@ class Run:
             self._snapshots.pace.note_failure()
             if self._saver:
                 self._saver.abandon()
+            self._leave()  # Before joining, so that the agent's deadline covers a backend that can't be woken.
         elif self._group and self._group.generation.leaving and self._saver:
             self._saver.drain()
-        # The old group stays open until all have joined, because a slower rank may still be in its last collective.
+        # A sound group stays open until all have joined, because a slower rank may still be in its last collective.
         generation = self._member.join()
         self._leave()
         group = self._group = Group(generation, self.device, self._timeout)

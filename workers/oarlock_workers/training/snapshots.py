@@ -15,8 +15,6 @@ from oarlock_workers.training.group import Channel, Group, as_bytes, as_tensor
 from oarlock_workers.training.pacing import Pace
 from oarlock_workers.training.shards import Holding, lay_out, read_table
 
-_LENGTH_TAG, _TABLE_TAG, _BUFFER_TAG = range(2**30, 2**30 + 3)  # beyond those of a restore
-
 
 def keepers(nodes: Sequence[int]) -> list[int]:
     """For each rank, the rank that keeps its copy: one on the next node, where there is another node."""
@@ -84,20 +82,18 @@ class Snapshots:
         self._filling, self._full, self._spare = {}, {}, {}
 
     def _swap(self, own: Holding, channel: Channel, chosen: list[int], blocking: float) -> None:
-        table = as_tensor(own.table())
-        keeper = chosen[channel.rank]
-        sends = [
-            channel.send(torch.tensor([len(table)]), keeper, _LENGTH_TAG),
-            channel.send(table, keeper, _TABLE_TAG),
-            channel.send(self._filling[channel.rank], keeper, _BUFFER_TAG),
-        ]
-        for ward in (rank for rank, its_keeper in enumerate(chosen) if its_keeper == channel.rank):
-            channel.wait(channel.receive(length := torch.empty(1, dtype=torch.int64), ward, _LENGTH_TAG))
-            channel.wait(channel.receive(encoded := torch.empty(int(length), dtype=torch.uint8), ward, _TABLE_TAG))
+        table, keeper = as_tensor(own.table()), chosen[channel.rank]
+        wards = [rank for rank, its_keeper in enumerate(chosen) if its_keeper == channel.rank]
+        lengths = {ward: [torch.empty(1, dtype=torch.int64)] for ward in wards}
+        channel.swap({keeper: [torch.tensor([len(table)])]}, lengths)
+        tables = {ward: [torch.empty(int(length), dtype=torch.uint8)] for ward, (length,) in lengths.items()}
+        channel.swap({keeper: [table]}, tables)
+        kept = []
+        for ward, (encoded,) in tables.items():
             shards, self._filling[ward] = lay_out(read_table(as_bytes(encoded)), self._spare.pop(ward, None))
-            channel.wait(channel.receive(self._filling[ward], ward, _BUFFER_TAG))
-            self._newest.append(Holding(own.step, shards, own.extras))
-            self.holdings.append(self._newest[-1])
-        channel.wait(*sends)
+            kept.append(Holding(own.step, shards, own.extras))
+        channel.swap({keeper: [self._filling[channel.rank]]}, {ward: [self._filling[ward]] for ward in wards})
+        self._newest += kept
+        self.holdings += kept
         if own.step:  # Before the first step the optimizer has no state, so the cost is not yet the real one.
             self.pace.ended(blocking)

@@ -93,18 +93,18 @@ def _move(channel: Channel, holdings: list[Holding], plan: dict[str, _Need]) -> 
                 targets[rank].append(shard.part(box))
     asked = channel.exchange([orjson.dumps(each) for each in requests])
 
-    transfers, detours = [], []
-    for rank, parts in enumerate(targets):
-        for tag, part in enumerate(parts):
-            landing = part.contiguous()
-            transfers.append(channel.receive(landing, rank, tag))
+    landings = {rank: [part.contiguous() for part in parts] for rank, parts in enumerate(targets) if parts}
+    outgoing = {
+        rank: [
+            holdings[index].shards[key].part(Box(tuple(start), tuple(size))).cpu().contiguous()
+            for index, key, start, size in request
+        ]
+        for rank, request in enumerate(map(orjson.loads, asked))
+        if request
+    }
+    channel.swap(outgoing, landings)
+    for rank, landed in landings.items():
+        for part, landing in zip(targets[rank], landed, strict=True):
             if landing is not part:
-                detours.append((part, landing))
-    for rank, request in enumerate(asked):
-        for tag, (index, key, start, size) in enumerate(orjson.loads(request)):
-            part = holdings[index].shards[key].part(Box(tuple(start), tuple(size)))
-            transfers.append(channel.send(part.cpu().contiguous(), rank, tag))
-    channel.wait(*transfers)
-    for part, landing in detours:
-        part.copy_(landing)
+                part.copy_(landing)
     return shards
