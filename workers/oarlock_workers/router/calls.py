@@ -74,7 +74,7 @@ class Call:
             # Timing shows what is in a prefix cache, so each API key has its own.
             salt = hashlib.sha256((b"" if share_cache else key) + orjson.dumps(body.get("cache_salt"))).hexdigest()[:32]
             body = body | {"model": model, "cache_salt": salt} | ({"return_token_ids": True} if hides_token_ids else {})
-            encoded, prompt = orjson.dumps(body), Prompt.of(body, model + salt)
+            encoded, prompt = _encode_to_keep(body), Prompt.of(body, model + salt)
         except orjson.JSONEncodeError:
             raise Refusal(400, "invalid_json", f"the body is nested deeper than {MAX_NESTING} levels") from None
         max_tokens = limit if isinstance(limit, int) and limit > 0 else None
@@ -82,7 +82,7 @@ class Call:
         return cls(path, model, adapter, key, encoded, prompt, max_tokens, streamed, splittable, hides_token_ids)
 
     def with_adapter(self, adapter: Adapter) -> Call:
-        encoded = orjson.dumps(self.body | {"model": adapter.digest})
+        encoded = _encode_to_keep(self.body | {"model": adapter.digest})
         return replace(self, model=adapter.digest, adapter=adapter, encoded=encoded)
 
     @property
@@ -114,6 +114,11 @@ class Call:
 
     def for_decode(self, transfer: dict[str, Any]) -> bytes:
         return b'{"kv_transfer_params":%b,%b' % (orjson.dumps(transfer), self.encoded[1:])
+
+
+def _encode_to_keep(body: dict[str, Any]) -> bytes:
+    """orjson's result holds on to a buffer of many times its length."""
+    return bytes(memoryview(orjson.dumps(body)))
 
 
 def is_one_plain_answer(body: dict[str, Any]) -> bool:
