@@ -123,7 +123,7 @@ async def measure(options):
         added = {name: await added_latency(engine, servers, size, options.trials) for name, size in sizes.items()}
         rates = await chunk_rates(servers, options.seconds)
     async with contenders(5000, 30, options.streams) as (_, servers):
-        memory = {name: await peak_megabytes(servers[name], options.streams) for name in (OURS, THEIRS)}
+        memory = {OURS: await peak_megabytes(servers[OURS], options.streams)}
     titles = ("chunks/CPU-s", "small p50 ms", "small p99 ms", "100 KB p50 ms", "100 KB p99 ms", "streams' MB")
     print("\n" + " " * 22 + "".join(f"{title:>16}" for title in titles))
     for name in rates:
@@ -134,5 +134,5 @@ async def measure(options):
         "chunks_per_core": rates,
         "added_latency_ms": added,
         "open_streams": options.streams,
-        "open_streams_mb": memory,
+        "open_streams_mb": memory[OURS],
     }
