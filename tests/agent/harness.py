@@ -33,6 +33,7 @@ from oarlock.coordinator.policy import Departure, Policy, Seat, Timing
 from oarlock.coordinator.server import RefusedError, serve
 from oarlock.coordinator.session import Session
 from oarlock_workers.agent.inject import inject
+from tests.support.waiting import eventually
 
 KUBELET_SECONDS = 0.5  # how late the end of a worker is seen from outside
 
@@ -60,9 +61,11 @@ class Worker:
         return found
 
     def signal_all(self, number):
-        """The agent first, so that it can't report what happens to the rest."""
+        """The agent is stopped first, so that it neither starts a process nor reports what happens to the rest."""
         if self.agent.poll() is None:
             agent = psutil.Process(self.agent.pid)
+            agent.suspend()
+            eventually(lambda: agent.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE), interval=0.001)
             for process in [agent, *agent.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
                     process.send_signal(number)
