@@ -56,6 +56,11 @@ def kubectl(cluster, namespace):
     return lambda *arguments, input=None: cluster.kubectl(f"--namespace={namespace.namespace}", *arguments, input=input)
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that break nodes or the operator run before the demo's engines start, and the demo's own tests next."""
+    items.sort(key=lambda item: ("demo" in item.fixturenames) * (1 if item.path.name == "test_demo.py" else 2))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
