@@ -68,6 +68,14 @@ def test_longer_prompts_grow_prefill_and_longer_answers_grow_decode(lengths, gro
     assert rig.missed(since=800) < 0.01
 
 
+@pytest.mark.parametrize("rate", [3, 6, 12])
+def test_silence_after_a_lone_burst_is_not_taken_for_a_few_giant_prompts(rate):
+    rig = Rig(traffic((60, 1), (5, 0), (5, rate), (100, 0), (5, rate), (100, 0)), prefill=1, decode=1)
+    rig.run(275)
+    loads = [decision.basis.load for _, decision in rig.history if decision.basis]
+    assert loads and all(load.prompt_tokens.mean / load.rate < 3000 for load in loads)
+
+
 def test_load_that_the_router_refuses_still_counts():
     rig = Rig(traffic((100, 1), (200, 60)), start_up=3000, prefill=1, decode=1)
     decision = rig.run(300)

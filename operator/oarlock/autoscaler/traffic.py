@@ -15,6 +15,7 @@ from oarlock.autoscaler.tracker import Forecast, Tracker
 _MIX_REQUESTS = 3000.0
 _LATEST_ANSWERS = 150.0
 _LEAST_RATE = 1e-3
+_MOST_STRETCH = 2
 _TYPICAL = tuple(0.7 * bound for bound in (*PROMPT_BUCKETS, 2 * PROMPT_BUCKETS[-1]))
 
 
@@ -77,6 +78,7 @@ class Traffic:
     def __init__(self, mix: Mix, daily: DailyPattern) -> None:
         self.mix, self.daily = mix, daily
         self._requests, self._prompts, self._outputs = Tracker(1), Tracker(2), Tracker(1)
+        self._latest_prompts = Mean()
 
     @property
     def settled(self) -> bool:
@@ -98,6 +100,7 @@ class Traffic:
     def _observe_routers(self, now: float, offered: Offered) -> None:
         requests, mix = offered.requests, self.mix
         mix.offered.add(offered.prompt_tokens, requests)
+        self._latest_prompts.add(offered.prompt_tokens, requests, _LATEST_ANSWERS)
         kept = _MIX_REQUESTS / (_MIX_REQUESTS + requests)
         mix.prompts = [old * kept + new for old, new in zip(mix.prompts, offered.prompts, strict=True)]
         self._requests.observe(requests, offered.seconds)
@@ -120,6 +123,9 @@ class Traffic:
         if rate > requests.mean:
             prompts = prompts._replace(mean=max(prompts.mean, rate * mix.offered.value))
             outputs = outputs._replace(mean=max(outputs.mean, rate * mix.output.value))
+        # After a lone burst the count of requests may fall sooner than the tokens, which would imply giant requests.
+        longest = _MOST_STRETCH * max(self._latest_prompts.value, mix.offered.value)
+        rate = max(rate, prompts.mean / longest, outputs.mean / (_MOST_STRETCH * max(mix.output.value, 1)))
         count = sum(mix.prompts)
         mean = sum(each * typical for each, typical in zip(mix.prompts, _TYPICAL, strict=True)) / count
         answer = mix.output.value / 2
