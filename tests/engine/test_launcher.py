@@ -41,6 +41,12 @@ def test_a_crash_leaves_its_root_cause_and_the_whole_log(tmp_path, log, cause):
     assert (tmp_path / "message").read_text() == cause
 
 
+def test_an_exit_that_nobody_asked_for_is_a_failure_whatever_its_code(tmp_path):
+    process = launch(tmp_path, "print('KeyError: 7')")
+    process.communicate()
+    assert (process.returncode, (tmp_path / "message").read_text()) == (1, "KeyError: 7")
+
+
 def test_sigterm_reaches_vllm(tmp_path):
     script = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(0)); print('up'); time.sleep(300)"
     with launch(tmp_path, script) as process:

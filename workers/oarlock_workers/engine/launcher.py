@@ -87,8 +87,14 @@ def error_in(line: str) -> str | None:
 
 def run(command: list[str], message_file: Path) -> int:
     child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    told_to_stop = threading.Event()
+
+    def pass_on(number: int, _: object) -> None:
+        told_to_stop.set()
+        os.kill(child.pid, number)
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda received, _: os.kill(child.pid, received))
+        signal.signal(number, pass_on)
     errors: collections.deque[tuple[float, str]] = collections.deque(maxlen=1)
 
     def copy_output() -> None:
@@ -104,7 +110,8 @@ def run(command: list[str], message_file: Path) -> int:
     while (ended := os.wait())[0] != child.pid:  # As process 1, this also collects orphans.
         pass
     copier.join(2)  # A worker that outlives vLLM keeps the pipe open.
-    code = os.waitstatus_to_exitcode(ended[1])
+    # When its core dies, vLLM's server exits with 0.
+    code = os.waitstatus_to_exitcode(ended[1]) or int(not told_to_stop.is_set())
     if code < 0:
         cause = f"vLLM was ended by {signal.Signals(-code).name}"
     else:
