@@ -22,6 +22,18 @@ from oarlock.localcluster.vllm_kernels import FLAGS, HEAD_SIZES, MODULES, compil
 MOUNT = Path("/opt/environment")
 SITE_PACKAGES = Path(f"lib/python{sysconfig.get_python_version()}/site-packages")
 EXTRAS = ["operator", "serving", "recipes", "ray"]
+_PATCHES = (
+    # NIXL's progress thread polls with no timeout, so an idle engine takes a whole core. Events still wake it at once.
+    ("nixl_cu12/_api.py", "pthrDelay = 0\n", "pthrDelay = 20_000\n"),
+    # A pipeline's later stages get their buffers in the warm-up, which an eager engine on the CPU skips.
+    (
+        "vllm/v1/worker/gpu_model_runner.py",
+        "        assert self.intermediate_tensors is not None\n",
+        "        if self.intermediate_tensors is None:\n"
+        "            sizes = self.max_num_tokens, self.model_config.dtype, self.device\n"
+        "            self.intermediate_tensors = self.model.make_empty_intermediate_tensors(*sizes)\n",
+    ),
+)
 
 
 def folder() -> Path:
@@ -64,7 +76,7 @@ def _build() -> None:
             _install(*common, "numba", "apache-tvm-ffi", *project.requirements(EXTRAS))
             # These would bring CUDA's libraries and Triton, which is of no use without a GPU.
             _install("--no-deps", f"vllm=={version}", "nixl", "nixl-cu12", "xgrammar")
-        _let_nixl_sleep()
+        _patch()
         with step("Compiling the libraries' bytecode"):
             _compile_bytecode()
         for module in MODULES:
@@ -78,10 +90,10 @@ def _install(*arguments: str) -> None:
     run([*pip, "install", "--quiet", "--no-compile", "--constraint", project_root() / "constraints.txt", *arguments])
 
 
-def _let_nixl_sleep() -> None:
-    """Its progress thread polls with no timeout, so an idle engine takes a whole core. Events still wake it at once."""
-    api = folder() / SITE_PACKAGES / "nixl_cu12/_api.py"
-    api.write_text(api.read_text().replace("pthrDelay = 0\n", "pthrDelay = 20_000\n"))
+def _patch() -> None:
+    for file, old, new in _PATCHES:
+        path = folder() / SITE_PACKAGES / file
+        path.write_text(path.read_text().replace(old, new))
 
 
 def _fetch_source(target: Path) -> None:
