@@ -1,4 +1,4 @@
-"""Real vLLM spread over several nodes, with the model in a cache."""
+"""Real vLLM spread over two nodes, with the model in a cache."""
 
 import json
 
@@ -13,13 +13,14 @@ NAME = "spread"
 
 
 def manifests():
-    # The model's three KV heads divide only by three. In eager mode vLLM's CPU backend can't run a pipeline.
-    decode = {"nodesPerReplica": 3, "args": ["--tensor-parallel-size=3"]}
+    mine = {"labelSelector": {"matchLabels": {"oarlock.dev/servingdeployment": NAME, "oarlock.dev/pool": "decode"}}}
+    apart = {"requiredDuringSchedulingIgnoredDuringExecution": [mine | {"topologyKey": "kubernetes.io/hostname"}]}
+    pod = {"affinity": {"podAntiAffinity": apart}}
     spec = {
         "model": {"uri": f"hf://{MODEL}", "name": DEPLOYMENT, "cache": {"claimName": NAME}},
         "adapterCatalog": CATALOG,
         "router": {"replicas": 1},
-        "decode": decode,
+        "decode": {"nodesPerReplica": 2, "template": {"spec": pod}},
     }
     claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
     return [
@@ -29,14 +30,14 @@ def manifests():
 
 
 @pytest.mark.timeout(1200)
-def test_a_replica_over_several_nodes_answers_as_one_node_does_and_deleting_it_leaves_nothing(demo):
+def test_a_pipeline_over_two_nodes_answers_as_one_node_does_and_deleting_it_leaves_nothing(demo):
     kube, deployment = demo.kube, Deployment(demo.stage, demo.kube, NAME)
     try:
         for manifest in manifests():
             kube.create(manifest)
         deployment.wait_until_complete()
         pods = deployment.pods("decode")
-        assert len({kube.get("Pod", pod)["spec"]["nodeName"] for pod in pods}) >= 2
+        assert len({kube.get("Pod", pod)["spec"]["nodeName"] for pod in pods}) == 2
         links = {demo.stage.kubectl("exec", pod, "-c", "vllm", "--", "readlink", "/oarlock/model") for pod in pods}
         assert len(links) == 1
         with demo.stage.endpoint(NAME) as http:
