@@ -9,26 +9,29 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # Without bytecode each process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 MAKEFLAGS += --no-print-directory
-.PHONY: demo test test-controllers test-units lint generate setup cluster-cache
+.PHONY: demo test test-controllers test-training test-units lint generate setup cluster-cache
 
 demo: .venv/.cli
 	$(BIN)/oarlock cluster prepare --model $(MODEL)
 	$(BIN)/oarlock demo $(ARGS)
 
-# Most tests spend their time waiting, so two runs go side by side. The cluster with nodes has the machine to itself.
+# Most tests spend their time waiting, so three runs go side by side. The cluster with nodes has the machine to itself.
 # The tests freeze nodes and look inside their network, which takes the namespaces driver.
 test: export OARLOCK_CLUSTER_DRIVER = namespaces
 test: setup
 	@$(MAKE) lint
 	@echo "Running tests/ ..." >&2
-	@$(MAKE) --jobs=2 --output-sync --keep-going test-controllers test-units
+	@$(MAKE) --jobs=3 --output-sync --keep-going test-controllers test-training test-units
 	$(BIN)/pytest e2e $(ARGS)
 
 test-controllers: .venv/.dev
 	$(BIN)/pytest $(WITH_CONTROL_PLANE) $(ARGS)
 
+test-training: .venv/.dev
+	$(BIN)/pytest tests/training $(ARGS)
+
 test-units: .venv/.dev
-	$(BIN)/pytest tests $(addprefix --ignore=,$(WITH_CONTROL_PLANE)) $(ARGS)
+	$(BIN)/pytest tests $(addprefix --ignore=,$(WITH_CONTROL_PLANE) tests/training) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
