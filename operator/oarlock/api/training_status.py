@@ -50,7 +50,8 @@ class Failure(Model):
 
     def summary(self) -> str:
         who = f"Rank {self.rank}" if self.rank is not None else "A worker" if self.pod else "The job"
-        where = f" (pod {self.pod} on node {self.node})" if self.pod else ""
+        node = f" on node {self.node}" if self.node else ""
+        where = f" (pod {self.pod}{node})" if self.pod else ""
         code = f" with exit code {self.exit_code}" if self.exit_code else ""
         what = "had to go" if self.cause == "Preemption" else f"failed{code}"
         return f"{who}{where} {what}: {self.gist() or self.reason}"

@@ -75,7 +75,8 @@ class Job:
         names = {seat.name for seat in seats}
         for name in sorted((self.members.keys() | self.trainers.keys()) - names - self.fenced - self.done):
             self.lose(name, "Preemption", "Deleted", "The pod was deleted", now)
-        if not self.members and self.ending is Notice.ABORT:
+        # A new operator has no members yet, although the trainers are still there.
+        if not self.members and self.ending is Notice.ABORT and names.isdisjoint(self.trainers.keys() - self.fenced):
             self.trainers, self.library, self.saves = {}, False, False
         self.fenced &= names | self.trainers.keys()
         self.lost &= names
