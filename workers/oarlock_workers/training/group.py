@@ -32,6 +32,7 @@ class Channel:
     def __init__(self, backend: Any, timeout: timedelta) -> None:
         backend._set_default_timeout(timeout)
         self._backend, self._timeout = backend, timeout
+        self._receipts: dict[int, Any] = {}
         self.rank: int = backend.rank()
         self.size: int = backend.size()
 
@@ -93,12 +94,13 @@ class Channel:
         receipts, marks = post(backend.recv, _RECEIPT_TAG), post(backend.recv, _MARK_TAG)
         rest += post(backend.send, _MARK_TAG)
         wait(marks)
-        rest += post(backend.send, _RECEIPT_TAG)
+        # A send on a connection that has just ended never wakes its waiter either, so these are only kept alive.
+        self._receipts.update(zip(peers, post(backend.send, _RECEIPT_TAG), strict=True))
         wait(receipts)
         wait(rest)
 
     def close(self) -> None:
-        self._backend = None
+        self._backend, self._receipts = None, {}
 
 
 def as_tensor(message: bytes) -> torch.Tensor:
