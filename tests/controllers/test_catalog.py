@@ -63,6 +63,7 @@ def test_a_catalog_is_ready_once_a_restricted_pod_has_checked_its_storage(namesp
 def test_declared_adapters_are_published_a_few_at_a_time_and_a_bad_one_holds_up_no_other(namespace):
     adapters = [{"name": f"a{number}", "source": f"hf://example/a{number}"} for number in range(6)]
     ready(namespace, adapters=adapters)
+    namespace.wait_for(KIND, "support", "Published", "False", "Unschedulable")
     bad = eventually(lambda: len(pods := pods_that(namespace, "publish")) == 4 and pods)[0]
     end(namespace, bad, "Error: adapter_model.bin is a pickle", code=1)
 

@@ -81,7 +81,9 @@ class CatalogController(Controller[AdapterCatalog]):
                 published.append(done)
                 continue
             pod = publish_pod(catalog, adapter, images)
-            may_run = task_of(pod) in started or len(unfinished) - len(failures) < MAX_PUBLISHING
+            # A pod that only waits for a node keeps its turn, or all of them would start once there is room.
+            failed = sum(failure.reason != "Unschedulable" for failure in failures)
+            may_run = task_of(pod) in started or len(unfinished) - failed < MAX_PUBLISHING
             if may_run and (revision := await run(pod, f"adapter {adapter.name}")):
                 published.append(PublishedAdapter(name=adapter.name, source=source, revision=revision))
         progress = f"{len(published)} of {len(sourced)} declared adapters are published"
