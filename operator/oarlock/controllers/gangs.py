@@ -200,7 +200,7 @@ class Gangs:
     async def _give_up(self, gang: Gang, error: ApiError) -> None:
         # Two gangs that each kept half of a quota would wait for each other for ever.
         await asyncio.gather(*(self._pods.delete(pod) for pod in [*gang.pods.values()] if not pod.node))
-        cause = error.message.partition(" is forbidden: ")[2] or error.message
+        cause = error.cause
         reason = "ResourceQuota" if " quota: " in cause else "PodRefused"
         # The numbers in a quota's message differ from try to try, which is no news.
         known = gang.refusal if gang.refusal and gang.refusal.reason == reason == "ResourceQuota" else None

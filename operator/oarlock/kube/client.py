@@ -38,6 +38,11 @@ class ApiError(Exception):
         self.message = message
 
     @property
+    def cause(self) -> str:
+        """The message without the name of the object that was forbidden."""
+        return self.message.partition(" is forbidden: ")[2] or self.message
+
+    @property
     def is_refusal(self) -> bool:
         """Whether the server would say the same if asked again at once."""
         return 400 <= self.status < 500 and self.status not in (401, 408, 429)

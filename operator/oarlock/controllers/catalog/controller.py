@@ -107,7 +107,7 @@ class CatalogController(Controller[AdapterCatalog]):
             except ApiError as error:
                 if not error.is_refusal:
                     raise
-                return Problem("PodRefused", error.message.partition(" is forbidden: ")[2] or error.message)
+                return Problem("PodRefused", error.cause)
             return None
         container = pod.container(CONTAINER)
         if container and container.exit and container.exit.code == 0:

@@ -67,7 +67,7 @@ async def _create(context: Context, deployment: ServingDeployment, manifest: Jso
     except ApiError as error:
         if not error.is_refusal:
             raise
-        return Problem("PodRefused", error.message.partition(" is forbidden: ")[2] or error.message)
+        return Problem("PodRefused", error.cause)
     return None
 
 
